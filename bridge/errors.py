@@ -1,0 +1,106 @@
+"""Every error that the package raises, and the two that handlers raise to steer retries."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from bridge.text import describe, redact
+
+if TYPE_CHECKING:
+    from bridge.envelope import Envelope
+
+
+class BridgeError(Exception):
+    """The base of all our errors."""
+
+
+class ConfigError(BridgeError):
+    """The configuration, or a class that it names, is wrong.
+
+    `path` holds the keys that lead to the mistake. The loader turns it into a file and a line.
+    """
+
+    def __init__(self, problem: str, *, path: Sequence[str | int] = (), where: str = "") -> None:
+        self.problem = redact(problem)
+        self.path = tuple(path)
+        self.where = where
+        super().__init__(f"{where}: {self.problem}" if where else self.problem)
+
+
+class UnsupportedMessage(BridgeError):
+    """The object cannot be dispatched."""
+
+
+class InvalidMessage(UnsupportedMessage):
+    """A field has the wrong type, or the message is past a limit. Nothing was sent."""
+
+
+class NoHandlerForMessage(BridgeError):
+    """Nothing on this bus handles the message."""
+
+
+class NoSenderForMessage(BridgeError):
+    """The message has no route, and its bus sets `allow_no_senders: false`."""
+
+
+class UndecodableMessage(BridgeError):
+    """Received bytes do not make a message."""
+
+
+class UnknownMessage(UndecodableMessage):
+    """No class is mapped to the name of a received message."""
+
+
+class HandlerFailed(BridgeError):
+    """At least one handler raised.
+
+    `errors` maps handler names to what they raised. `envelope` has a `HandledStamp` for each
+    handler that succeeded, and a retry leaves those handlers out.
+    """
+
+    def __init__(self, envelope: "Envelope", errors: Mapping[str, Exception]) -> None:
+        self.envelope = envelope
+        self.errors = dict(errors)
+        reasons = "; ".join(f"{name} raised {describe(error)}" for name, error in errors.items())
+        super().__init__(f"Handling {envelope.message.message_name} failed: {reasons}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.envelope, self.errors)
+
+
+class TransportError(BridgeError):
+    """A broker could not be reached, or did not confirm in time.
+
+    From `dispatch_many`, the first `confirmed` messages are safe. `unconfirmed` lists the others
+    that were taken from the iterable; some of those may have arrived all the same.
+    """
+
+    confirmed = 0
+    unconfirmed: Sequence[Any] = ()
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(redact(problem))
+
+
+class MessageRejected(TransportError):
+    """The broker is up but will not take this message, so sending it again cannot help."""
+
+
+class TransportMisconfigured(TransportError):
+    """The broker is up but refuses our login, or its queues are not as configured."""
+
+
+class UnrecoverableError(BridgeError):
+    """Raise this in a handler to park the message without a retry."""
+
+
+class RecoverableError(BridgeError):
+    """Raise this in a handler to retry past `max_retries`, optionally after a given time."""
+
+    retry_after: float | None = None
+
+    def __init__(self, *args: object, retry_after: float | timedelta | None = None) -> None:
+        super().__init__(*args)
+        if isinstance(retry_after, timedelta):
+            retry_after = retry_after.total_seconds()
+        self.retry_after = None if retry_after is None else float(retry_after)

@@ -1,0 +1,41 @@
+"""The handlers of one bus."""
+
+from collections.abc import Iterable
+
+from bridge.envelope import Batch, Envelope
+from bridge.handlers.discovery import Handler
+from bridge.stamps import ReceivedStamp, SkipHandlersStamp
+
+
+class HandlerRegistry:
+    def __init__(self, handlers: Iterable[Handler]) -> None:
+        self.all = sorted(handlers, key=lambda handler: -handler.options.priority)
+        self._by_name = {handler.name: handler for handler in self.all}
+        self._matches: dict[tuple[type, str | None], list[Handler]] = {}
+
+    def matching(self, message_class: type, transport_name: str | None = None) -> list[Handler]:
+        """The handlers of a class, in order. `from_transport` narrows received messages only."""
+        key = (message_class, transport_name)
+        matches = self._matches.get(key)
+        if matches is None:
+            unique: dict[str, Handler] = {}
+            for handler in self.all:
+                if issubclass(message_class, handler.message_class) and (
+                    not transport_name or handler.options.from_transport in (None, transport_name)
+                ):
+                    unique.setdefault(handler.name, handler)
+            matches = self._matches[key] = list(unique.values())
+        return matches
+
+    def due(self, envelope: Envelope) -> list[Handler]:
+        """The handlers that have yet to run for an envelope."""
+        message = envelope.message
+        if isinstance(message, Batch):
+            return [self._by_name[message.handler_name]]
+        received = envelope.last(ReceivedStamp)
+        if received is None:
+            return self.matching(type(message))
+        handlers = self.matching(type(message), received.transport_name)
+        for skip in envelope.all(SkipHandlersStamp):
+            handlers = [handler for handler in handlers if handler.name not in skip.handler_names]
+        return handlers

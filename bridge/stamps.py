@@ -1,0 +1,131 @@
+"""Facts attached to a message on its way. The first group is for callers to add."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+from bridge.errors import InvalidMessage
+
+MAX_DELAY = timedelta(days=366)
+MAX_DELAY_MS = MAX_DELAY // timedelta(milliseconds=1)
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class DelayStamp:
+    """Deliver no earlier than `delay` milliseconds from now."""
+
+    delay: int
+
+    def __init__(self, delay: float | timedelta) -> None:
+        milliseconds = delay / timedelta(milliseconds=1) if isinstance(delay, timedelta) else delay
+        if not isinstance(milliseconds, int | float) or not milliseconds <= MAX_DELAY_MS:
+            raise InvalidMessage(
+                f"{delay!r} is no usable delay. Give milliseconds or a timedelta, "
+                f"of at most {MAX_DELAY.days} days."
+            )
+        object.__setattr__(self, "delay", math.ceil(max(milliseconds, 0)))
+
+
+@dataclass(frozen=True, slots=True)
+class RoutingKeyStamp:
+    """The key that the exchange routes by."""
+
+    routing_key: str
+
+
+@dataclass(frozen=True, slots=True)
+class HeadersStamp:
+    """Plain headers to send with the message."""
+
+    headers: Mapping[str, str | int | float | bool]
+
+
+@dataclass(frozen=True, slots=True)
+class PriorityStamp:
+    """0 to 255, higher first, for RabbitMQ queues that declare `x-max-priority`."""
+
+    priority: int
+
+    def __post_init__(self) -> None:
+        if self.priority not in range(256):
+            raise InvalidMessage(f"The priority {self.priority!r} is not one of 0 to 255.")
+
+
+@dataclass(frozen=True, slots=True)
+class TransportNamesStamp:
+    """Send to these transports, whatever the routing says."""
+
+    transport_names: str | Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class DispatchAfterCurrentBusStamp:
+    """Hold the message until the handler that dispatches it, and its bus, have finished."""
+
+
+@dataclass(frozen=True, slots=True)
+class TransactionStamp:
+    """Store the message in this SQLAlchemy session's or connection's transaction."""
+
+    session: Any
+
+
+@dataclass(frozen=True, slots=True)
+class MessageIdStamp:
+    """The same on every copy and retry. It is generated on sending, unless you give one."""
+
+    message_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class BusNameStamp:
+    bus_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class SentStamp:
+    transport_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReceivedStamp:
+    """The message came from a transport, so it is handled here and not sent again."""
+
+    transport_name: str
+    queue: str
+    headers: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class RedeliveryStamp:
+    retry_count: int
+
+
+@dataclass(frozen=True, slots=True)
+class HandledStamp:
+    handler_name: str
+    result: Any
+
+
+@dataclass(frozen=True, slots=True)
+class SkipHandlersStamp:
+    """These handlers must not run: they already have, or they get the message in a batch."""
+
+    handler_names: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
+class QueryStamp:
+    """The caller waits for the result of the one local handler."""
+
+
+@dataclass(frozen=True, slots=True)
+class TimeLimitStamp:
+    """A worker is running the message, and enforces time limits."""
+
+    #: The limit for handlers that set none.
+    seconds: float | None
+    #: Wraps a sync handler, given its name and limit, so that an overrun ends the process.
+    guard: Callable[[Callable[..., Any], str, float], Callable[..., Any]]

@@ -1,0 +1,124 @@
+"""The base of configuration models: strict about keys, and helpful about mistakes."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from bridge.errors import ConfigError
+from bridge.text import shorten, suggest
+
+Item = TypeVar("Item")
+
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|[smhdw]|(?:sec|second|min|minute|hour|day|week)s?)")
+_SECRET_KEYS = {"password", "auth", "dsn", "connections"}
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str) or value.replace(".", "", 1).isdigit():
+        return value
+    match = _DURATION.fullmatch(value.strip().lower())
+    if not match:
+        raise ValueError("give seconds, or a duration such as 90s, 15m, 12h or 7d")
+    return float(match[1]) * _UNITS.get(match[2], _UNITS[match[2][0]])
+
+
+Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+#: A list that may be written as its only item.
+OneOrMany = Annotated[
+    list[Item], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+]
+
+
+class Section(BaseModel):
+    """A block of the configuration. A key that is left empty takes its default."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        defer_build=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+    #: Keys that Symfony has and we do not, each with what to do instead.
+    refused: ClassVar[Mapping[str, str]] = {}
+    #: Valid keys that are taken out before the block is validated.
+    read_elsewhere: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def expand(cls, short_form: Any) -> Any:
+        """Turn a short way of writing the block into a mapping."""
+        return short_form
+
+    @model_validator(mode="before")
+    @classmethod
+    def _normalize(cls, value: Any) -> Any:
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, Mapping):
+            return {} if value is None else cls.expand(value)
+        return {k: v for k, v in value.items() if v is not None or k not in cls.model_fields}
+
+    @classmethod
+    def parse(cls, data: object, path: tuple[str | int, ...] = ()) -> Self:
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            # An unknown key is usually the cause of a missing one.
+            first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+            raise ConfigError(_explain(cls, first), path=(*path, *first["loc"])) from None
+
+    def __repr_args__(self) -> Any:
+        return [pair for pair in super().__repr_args__() if pair[0] not in _SECRET_KEYS]
+
+
+def _explain(root: type[Section], problem: Any) -> str:
+    *parents, key = problem["loc"] or ["the configuration"]
+    if problem["type"] == "extra_forbidden":
+        return _explain_unknown_key(_section_at(root, parents), key)
+    if problem["type"] == "missing":
+        return f"The key '{key}' is missing. Add it, or check its indentation."
+    subject = f"'{key}'" if isinstance(key, str) else f"An item of '{parents[-1]}'"
+    reason = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] in ("model_type", "dict_type"):
+        reason = "it should be a block of `key: value` lines"
+    value = problem["input"]
+    if value is None:
+        return f"{subject} is empty. Quote a value that starts with '#', or remove the line."
+    if _SECRET_KEYS.intersection(problem["loc"]) or isinstance(value, Mapping | list):
+        return f"{subject} is wrong: {reason[0].lower()}{reason[1:]}."
+    return f"{subject} cannot be {shorten(repr(value), 80)}: {reason[0].lower()}{reason[1:]}."
+
+
+def _explain_unknown_key(section: type[Section], key: str) -> str:
+    if key in section.refused:
+        return f"'{key}' is not supported here: {section.refused[key]}."
+    homes = [
+        f"'{name}:'"
+        for name, field in section.model_fields.items()
+        if (inner := _section_in(field.annotation)) and key in inner.model_fields
+    ]
+    if homes:
+        return f"Unknown key '{key}' at this level. Indent it under {' or '.join(homes)}."
+    known = [field.alias or name for name, field in section.model_fields.items()]
+    return f"Unknown key '{key}'. {suggest(key, [*known, *section.read_elsewhere])}"
+
+
+def _section_at(section: type[Section], path: list[str | int]) -> type[Section]:
+    named_member = False
+    for key in path:
+        if named_member:
+            named_member = False
+        elif field := section.model_fields.get(str(key)):
+            section = _section_in(field.annotation) or section
+            named_member = "dict[" in str(field.annotation)
+    return section
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
