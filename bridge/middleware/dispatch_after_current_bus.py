@@ -1,0 +1,69 @@
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from bridge.envelope import Envelope
+from bridge.errors import HandlerFailed
+from bridge.middleware.base import CallNext
+from bridge.routing.outgoing import current_transaction
+from bridge.stamps import DispatchAfterCurrentBusStamp, HandledStamp
+from bridge.text import qualified_name
+
+
+class Deferred(list[tuple[Envelope, CallNext]]):
+    """Messages that wait for a handler, or for the outermost dispatch, to finish."""
+
+    #: False once that has finished: a task that a handler started may outlive it.
+    is_open = True
+
+
+deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
+
+
+class DispatchAfterCurrentBusMiddleware:
+    def __init__(self, is_only_sent: Callable[[Envelope], bool]) -> None:
+        self._is_only_sent = is_only_sent
+
+    def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
+        waiting = deferred.get()
+        if waiting is None or not waiting.is_open:
+            return self._dispatch_outermost(envelope, call_next)
+        if envelope.last(DispatchAfterCurrentBusStamp) is None:
+            return call_next(envelope)
+        if current_transaction() and self._is_only_sent(envelope):
+            # The transaction holds it back as well, and does not lose it in a crash.
+            return call_next(envelope)
+        waiting.append((envelope, call_next))
+        return envelope
+
+    def _dispatch_outermost(self, envelope: Envelope, call_next: CallNext) -> Envelope:
+        waiting = Deferred()
+        token = deferred.set(waiting)
+        try:
+            try:
+                handled = call_next(envelope)
+            except HandlerFailed as failure:
+                # Handlers that succeeded will not run again, so what they deferred must go now.
+                if failure.envelope.last(HandledStamp):
+                    _dispatch_all(waiting, envelope, failure.errors)
+                raise
+            if waiting:
+                _dispatch_all(waiting, envelope, {})
+            return handled
+        finally:
+            waiting.is_open = False
+            deferred.reset(token)
+
+
+def _dispatch_all(waiting: Deferred, unhandled: Envelope, earlier: dict[str, Exception]) -> None:
+    errors: dict[str, Exception] = {}
+    # The list grows as deferred messages defer others.
+    for envelope, call_next in waiting:
+        try:
+            call_next(envelope)
+        except HandlerFailed as failure:
+            errors |= failure.errors
+        except Exception as error:
+            errors[f"dispatching {qualified_name(envelope.message)}"] = error
+    if errors:
+        # No handler counts as done: only running it again would bring the deferred message back.
+        raise HandlerFailed(unhandled, earlier | errors) from next(iter(errors.values()))

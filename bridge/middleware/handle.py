@@ -1,0 +1,110 @@
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine, Mapping
+from inspect import iscoroutine
+from typing import Any
+
+from bridge.awaiting import is_on_loop, off_loop, run_coroutine
+from bridge.envelope import Batch, Envelope
+from bridge.errors import HandlerFailed, NoHandlerForMessage
+from bridge.handlers.discovery import Handler
+from bridge.handlers.registry import HandlerRegistry
+from bridge.middleware.base import CallNext
+from bridge.middleware.dispatch_after_current_bus import Deferred, deferred
+from bridge.stamps import HandledStamp, QueryStamp, ReceivedStamp, TimeLimitStamp
+
+logger = logging.getLogger(__name__)
+
+#: For each type of extra parameter that a handler declares, what gives its value.
+Suppliers = Mapping[Any, Callable[[Envelope], Any]]
+
+
+class HandleMiddleware:
+    """Runs every handler of a message, even after one has raised."""
+
+    def __init__(
+        self,
+        bus_name: str,
+        handlers: HandlerRegistry,
+        suppliers: Suppliers,
+        allow_no_handlers: bool,
+    ) -> None:
+        self._bus_name = bus_name
+        self._handlers = handlers
+        self._suppliers = suppliers
+        self._allow_no_handlers = allow_no_handlers
+        self._reported_unhandled: set[str] = set()
+
+    def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
+        handlers = self._handlers.due(envelope)
+        if len(handlers) != 1:
+            self._check_number(envelope, handlers)
+        errors: dict[str, Exception] = {}
+        outer = deferred.get()
+        for handler in handlers:
+            own = Deferred()
+            token = deferred.set(own if outer is not None else None)
+            try:
+                result = self._call(handler, envelope)
+            except Exception as error:
+                errors[handler.name] = error
+            else:
+                envelope = envelope.with_stamps(HandledStamp(handler.name, result))
+                if own and outer is not None:
+                    outer += own
+            finally:
+                own.is_open = False
+                deferred.reset(token)
+        if errors:
+            raise HandlerFailed(envelope, errors) from next(iter(errors.values()))
+        return call_next(envelope)
+
+    def _call(self, handler: Handler, envelope: Envelope) -> Any:
+        subject = envelope.message
+        if handler.options.batch_size:
+            members = subject.members if isinstance(subject, Batch) else [envelope]
+            subject = [member.message for member in members]
+        arguments = {name: self._suppliers[kind](envelope) for name, kind in handler.needs.items()}
+        limit = envelope.last(TimeLimitStamp)
+        seconds = handler.options.timeout or (limit and limit.seconds)
+        function = handler.function
+        if limit and seconds and not handler.is_async:
+            function = limit.guard(function, handler.name, seconds)
+        if not handler.is_async and is_on_loop():
+            result = off_loop(function, subject, **arguments)
+        else:
+            result = function(subject, **arguments)
+        # A decorator can hide that a handler is async, and an unawaited one would count as done.
+        if iscoroutine(result):
+            return run_coroutine(_limited(result, handler.name, seconds) if seconds else result)
+        return result
+
+    def _check_number(self, envelope: Envelope, handlers: list[Handler]) -> None:
+        message = envelope.message
+        name, is_query = message.message_name, envelope.last(QueryStamp)
+        if is_query and handlers:
+            raise NoHandlerForMessage(
+                f"A query needs exactly one handler, and {name} has {len(handlers)}: "
+                f"{', '.join(handler.name for handler in handlers)}. Use dispatch instead."
+            )
+        received = envelope.last(ReceivedStamp)
+        if self._handlers.matching(type(message), received.transport_name if received else None):
+            return
+        if is_query or not self._allow_no_handlers:
+            raise NoHandlerForMessage(
+                f"{name} has no handler on the bus '{self._bus_name}'. List its handler's module "
+                "under `subscribers:`, or route the message to a transport."
+            )
+        if name not in self._reported_unhandled:
+            self._reported_unhandled.add(name)
+            logger.warning("%s has neither a handler nor a route, so it goes nowhere.", name)
+
+
+async def _limited(coroutine: Coroutine[Any, Any, Any], name: str, seconds: float) -> Any:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await coroutine
+    except TimeoutError:
+        if limit.expired():
+            raise TimeoutError(f"{name} was cancelled after {seconds:g} s") from None
+        raise

@@ -1,0 +1,103 @@
+"""Sends in the background, so that all who wait at one time share a confirmation."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from bridge.errors import MessageRejected
+from bridge.forking import at_fork
+from bridge.routing.unrouted import Unroutable
+from bridge.transports.base import Packet
+
+CHUNK_MESSAGES = 500
+CHUNK_BYTES = 4 * 1024 * 1024
+
+_IDLE_SECONDS = 5
+
+
+class Parcel(NamedTuple):
+    packet: Packet
+    #: Called in the courier's thread: with None once confirmed, or else with the error.
+    report: Callable[[Exception | None], None]
+
+
+class Courier:
+    """`should_retry` is asked after an outage, and may wait. Order is kept across such retries."""
+
+    def __init__(
+        self,
+        send: Callable[[Sequence[Packet]], None],
+        should_retry: Callable[[Exception], bool] = lambda _: False,
+    ) -> None:
+        self._send = send
+        self._should_retry = should_retry
+        self._start_empty()
+        at_fork("after_in_child", self._start_empty)
+
+    def _start_empty(self) -> None:
+        self._parcels: deque[Parcel] = deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+        self._closing = False
+
+    def submit(self, parcel: Parcel) -> None:
+        with self._changed:
+            self._parcels.append(parcel)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="courier", daemon=True)
+                self._thread.start()
+            self._changed.notify()
+
+    def close(self) -> None:
+        """Wait until everything submitted has been reported."""
+        with self._changed:
+            thread, self._closing = self._thread, True
+            self._changed.notify()
+        if thread:
+            thread.join()
+        self._closing = False
+
+    def _run(self) -> None:
+        while chunk := self._next_chunk():
+            self._deliver(chunk)
+
+    def _next_chunk(self) -> list[Parcel]:
+        chunk: list[Parcel] = []
+        size = 0
+        with self._changed:
+            self._changed.wait_for(lambda: self._parcels or self._closing, _IDLE_SECONDS)
+            while self._parcels and len(chunk) < CHUNK_MESSAGES and size < CHUNK_BYTES:
+                chunk.append(self._parcels.popleft())
+                size += len(chunk[-1].packet.body)
+            if not chunk:
+                self._thread = None
+        return chunk
+
+    def _deliver(self, chunk: list[Parcel]) -> None:
+        error = self._attempt(chunk)
+        if isinstance(error, Unroutable):
+            unrouted = set(error.packets)
+            for parcel in chunk:
+                parcel.report(error if parcel.packet in unrouted else None)
+        elif isinstance(error, MessageRejected) and len(chunk) > 1:
+            for parcel in chunk:
+                self._deliver([parcel])
+        else:
+            if error and not isinstance(error, MessageRejected):
+                # Those behind would each wait out a deadline of their own, and overtake.
+                with self._changed:
+                    chunk += self._parcels
+                    self._parcels.clear()
+            for parcel in chunk:
+                parcel.report(error)
+
+    def _attempt(self, chunk: list[Parcel]) -> Exception | None:
+        while True:
+            try:
+                self._send([parcel.packet for parcel in chunk])
+            except Exception as error:
+                if isinstance(error, MessageRejected) or not self._should_retry(error):
+                    return error
+            else:
+                return None

@@ -1,0 +1,200 @@
+"""A transport as dispatching sees it: envelopes in, confirmed packets out."""
+
+import asyncio
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from pydantic_core import from_json
+
+from bridge import headers as names
+from bridge.awaiting import is_on_loop, wait_for
+from bridge.envelope import Envelope
+from bridge.errors import ConfigError, InvalidMessage
+from bridge.routing.courier import Courier, Parcel
+from bridge.routing.resolvers import RoutingKeyResolver
+from bridge.routing.unrouted import UnroutedKeeper
+from bridge.serializer import Serializer
+from bridge.serializer.catalog import php_class_of
+from bridge.stamps import DelayStamp, HeadersStamp, MessageIdStamp, PriorityStamp, RoutingKeyStamp
+from bridge.text import shorten
+from bridge.transports.base import Packet, Transport
+from bridge.transports.options import MAX_KEY_BYTES
+
+_MAX_HEADER_BYTES = 32 * 1024
+_LONG_NUMBER = re.compile(rb"\d{19}")
+_RESERVED_HEADERS = (names.ANY_STAMP_PREFIX, names.OWN_PREFIX)
+
+
+class Sender:
+    def __init__(
+        self,
+        name: str,
+        transport: Transport,
+        serializer: Serializer,
+        resolver: RoutingKeyResolver,
+        *,
+        peer_is_symfony: bool = False,
+        requires_transaction: bool = False,
+    ) -> None:
+        self.name = name
+        self.transport = transport
+        self.serializer = serializer
+        self.requires_transaction = requires_transaction
+        #: The SQL transport in which dispatched messages wait for the relay.
+        self.outbox: Sender | None = None
+        self._resolver = resolver
+        self._peer_is_symfony = peer_is_symfony
+        self._max_bytes = transport.topology.options.max_message_bytes
+        self._unrouted = UnroutedKeeper(name, transport)
+        self._courier = Courier(self.deliver)
+
+    @property
+    def first_stop(self) -> "Sender":
+        return self.outbox or self
+
+    def pack(self, envelope: Envelope) -> Packet:
+        """The packet for `first_stop`. Raises `InvalidMessage` rather than make a bad one."""
+        body, headers = self.serializer.encode(envelope)
+        packet = Packet(body, headers)
+        name = envelope.message.message_name
+        key = None
+        for stamp in envelope.stamps:
+            if isinstance(stamp, MessageIdStamp):
+                headers[names.MESSAGE_ID] = _short(stamp.message_id, "message id")
+            elif isinstance(stamp, RoutingKeyStamp):
+                key = stamp.routing_key
+            elif isinstance(stamp, DelayStamp):
+                packet.delay = stamp.delay
+            elif isinstance(stamp, PriorityStamp):
+                headers[names.PRIORITY] = stamp.priority
+            elif isinstance(stamp, HeadersStamp):
+                headers |= _plain_headers(stamp.headers)
+        if key := self.default_key(envelope.message) if key is None else key:
+            headers[names.ROUTING_KEY] = _short(key, "routing key")
+        if len(body) > self._max_bytes:
+            raise InvalidMessage(
+                f"{name} has {len(body)} bytes, and '{self.name}' takes {self._max_bytes}. Send a "
+                "reference to the data instead, or raise the option max_message_bytes."
+            )
+        if self._peer_is_symfony:
+            _require_readable_by_php(envelope.message, packet)
+        if self.outbox:
+            headers[names.OUTBOX_TARGET] = self.name
+            packet.queue = next(iter(self.outbox.transport.topology.queues))
+        return packet
+
+    def default_key(self, message: Any) -> str:
+        topology = self.transport.topology
+        key = topology.exchange_options.default_publish_routing_key
+        if key is None and topology.exchange_type == "topic":
+            return self._resolver.resolve(message)
+        return key or ""
+
+    def send(self, packets: Sequence[Packet]) -> None:
+        """`deliver`, but without blocking the loop if the caller is on one."""
+        if is_on_loop():
+            wait_for(self._deliver_async(packets))
+        else:
+            self.deliver(packets)
+
+    def deliver(self, packets: Sequence[Packet]) -> None:
+        """Return once the broker has confirmed every packet."""
+        if unrouted := self.transport.send(packets):
+            self._unrouted.settle(unrouted, self.transport.send)
+            self._unrouted.trim()
+
+    def deliver_within(self, connection: Any, packets: Sequence[Packet]) -> None:
+        send = partial(self.transport.send_within, connection)  # type: ignore[attr-defined]
+        if unrouted := send(packets):
+            self._unrouted.settle(unrouted, send)
+
+    def can_join(self, database_url: Any) -> bool:
+        """Whether the transport's table is in the database at an SQLAlchemy URL."""
+        database = getattr(self.transport, "database", None)
+        return database is not None and database.is_reached_by(database_url)
+
+    def require_no_transaction(self) -> None:
+        if self.requires_transaction:
+            raise ConfigError(
+                f"The transport '{self.name}' sets require_transaction. Dispatch with a "
+                "TransactionStamp(session), or from a handler under the transaction middleware "
+                "on the same database."
+            )
+
+    def close(self) -> None:
+        self._courier.close()
+        self.transport.close()
+
+    async def _deliver_async(self, packets: Sequence[Packet]) -> None:
+        loop = asyncio.get_running_loop()
+        confirmed: asyncio.Future[None] = loop.create_future()
+        outcomes: list[Exception | None] = []
+
+        def finish() -> None:
+            if not confirmed.done():
+                confirmed.set_result(None)
+
+        def report(error: Exception | None) -> None:
+            outcomes.append(error)
+            if len(outcomes) == len(packets):
+                with suppress(RuntimeError):  # The caller was cancelled, and its loop is gone.
+                    loop.call_soon_threadsafe(finish)
+
+        for packet in packets:
+            self._courier.submit(Parcel(packet, report))
+        await confirmed
+        if error := next(filter(None, outcomes), None):
+            raise error
+
+
+def new_message_id() -> str:
+    return os.urandom(16).hex()
+
+
+def _short(text: str, what: str) -> str:
+    if not isinstance(text, str) or not text.isprintable() or len(text.encode()) > MAX_KEY_BYTES:
+        raise InvalidMessage(
+            f"The {what} {shorten(repr(text), 80)} must be printable text of at most "
+            f"{MAX_KEY_BYTES} bytes."
+        )
+    return text
+
+
+def _plain_headers(headers: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name, value in headers.items():
+        if _short(name, "header name").startswith(_RESERVED_HEADERS) or name == names.TYPE:
+            raise InvalidMessage(f"The header '{name}' is reserved. Choose another name.")
+        if not isinstance(value, str | int | float) or value != value:
+            raise InvalidMessage(f"The header '{name}' must be text or a number, not {value!r}.")
+    if len(repr(headers)) > _MAX_HEADER_BYTES:
+        raise InvalidMessage("The headers pass 32 KiB. Put large data in the message itself.")
+    return headers
+
+
+def _require_readable_by_php(message: Any, packet: Packet) -> None:
+    names_its_class = names.TYPE in packet.headers
+    if names_its_class and not php_class_of(type(message)):
+        raise InvalidMessage(
+            f"{message.message_name} has no php_class, so Symfony would delete it unread. "
+            f'Add php_class = r"App\\Message\\{type(message).__name__}" to the class.'
+        )
+    if _LONG_NUMBER.search(packet.body):
+        fields = from_json(packet.body)
+        if not names_its_class and isinstance(fields.get("payload"), str):
+            fields = from_json(fields["payload"])
+        if (number := _past_64_bits(fields)) is not None:
+            raise InvalidMessage(
+                f"{message.message_name} holds the integer {shorten(str(number), 40)}, which "
+                "PHP cannot read, so Symfony would delete the message. Send it as a string."
+            )
+
+
+def _past_64_bits(value: Any) -> int | None:
+    if isinstance(value, dict | list):
+        members = value.values() if isinstance(value, dict) else value
+        return next(filter(None, map(_past_64_bits, members)), None)
+    return value if isinstance(value, int) and not -(2**63) <= value < 2**63 else None

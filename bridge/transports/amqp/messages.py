@@ -1,0 +1,106 @@
+"""Between our bytes and headers, and AMQP's messages with their properties."""
+
+import struct
+import time
+from typing import Any, NamedTuple
+
+from amqp import Message
+from amqp.exceptions import FrameSyntaxError
+
+from bridge import headers as names
+from bridge.errors import MessageRejected
+from bridge.headers import Headers
+from bridge.transports.base import Packet
+from bridge.transports.wrapping import unwrap, wrap
+
+#: Starts the headers that steer a message through the delay queues.
+DELAY_PREFIX = "Bridge-Delay-"
+
+_PERSISTENT = 2
+_WRAPPED = "X-Bridge-Wrapped"
+_PROPERTY_HEADERS = {
+    "content_type": names.CONTENT_TYPE,
+    "message_id": names.MESSAGE_ID,
+    "priority": names.PRIORITY,
+    "content_encoding": "X-Amqp-Content-Encoding",
+    "correlation_id": "X-Amqp-Correlation-Id",
+    "reply_to": "X-Amqp-Reply-To",
+    "type": "X-Amqp-Type",
+    "app_id": "X-Amqp-App-Id",
+}
+_HEADER_PROPERTIES = {header: name for name, header in _PROPERTY_HEADERS.items()}
+_BROKERS_OWN = (DELAY_PREFIX, "x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
+_UNWRITABLE = (struct.error, FrameSyntaxError, TypeError, AttributeError, ValueError)
+# RabbitMQ adds a record to the headers at each delay queue, and all must fit in one frame.
+_ROOM_FOR_THE_BROKER = 0.75
+
+
+class Outbound(Message):  # type: ignore[misc]
+    """Encodes its properties at once, so that bad ones are found before anything is written."""
+
+    def __init__(self, body: bytes, **properties: Any) -> None:
+        super().__init__(body, **properties)
+        self.encoded_properties: bytes = super()._serialize_properties()
+
+    def _serialize_properties(self) -> bytes:
+        return self.encoded_properties
+
+
+class Arrival(NamedTuple):
+    tag: int
+    redelivered: bool
+    #: Empty if it came through the default exchange, where the key is just the queue's name.
+    routing_key: str
+    message: Message
+
+    @property
+    def delivery_count(self) -> int:
+        """How often a quorum queue has delivered it before."""
+        return names.as_count((self.message.headers or {}).get("x-delivery-count"))
+
+    def unpack(self) -> tuple[bytes, Headers]:
+        properties, body = self.message.properties, self.message.body or b""
+        headers = properties.get("application_headers") or {}
+        if _WRAPPED in headers:
+            return unwrap(body)
+        if "x-death" in headers or "x-delivery-count" in headers:
+            headers = {k: v for k, v in headers.items() if not str(k).startswith(_BROKERS_OWN)}
+        for name, value in properties.items():
+            if name in _PROPERTY_HEADERS and value:
+                headers[_PROPERTY_HEADERS[name]] = value
+        if self.routing_key:
+            headers.setdefault(names.ROUTING_KEY, self.routing_key)
+        return body, headers
+
+
+def to_message(packet: Packet, steering: Headers, frame_max: int) -> Outbound:
+    """`steering` holds the headers for the delay queues."""
+    table, properties = dict(steering), {}
+    for name, value in packet.headers.items():
+        if name in _HEADER_PROPERTIES:
+            properties[_HEADER_PROPERTIES[name]] = value
+        elif packet.queue is None:
+            if name != names.ROUTING_KEY:
+                table[name] = value
+        else:
+            # RabbitMQ reads CC as more routing keys, and a copy is for one queue only.
+            table["X-Amqp-CC" if name == "CC" else name] = value
+    try:
+        message = _persistent(packet.body, table, **properties)
+        if len(message.encoded_properties) < frame_max * _ROOM_FOR_THE_BROKER:
+            return message
+    except _UNWRITABLE:
+        pass
+    if packet.queue is None:
+        raise MessageRejected("The message's headers do not fit in an AMQP frame. Send fewer.")
+    return _persistent(wrap(packet.body, packet.headers), {**steering, _WRAPPED: True})
+
+
+def _persistent(body: bytes, table: Headers, **properties: Any) -> Outbound:
+    return Outbound(
+        body,
+        application_headers=table or None,
+        delivery_mode=_PERSISTENT,
+        timestamp=int(time.time()),
+        **properties,
+    )

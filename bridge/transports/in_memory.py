@@ -1,0 +1,167 @@
+"""Transports without a broker: `in-memory://` for tests, and `sync://`."""
+
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+from bridge.headers import CRASHES
+from bridge.routing.topics import Binding
+from bridge.transports.base import Counts, Delivery, Receiver, State, TransportContext
+from bridge.transports.dsn import Dsn
+from bridge.transports.options import Options
+from bridge.transports.storing import Placement, PollingReceiver, StoringTransport
+from bridge.transports.topology import Topology
+
+
+@dataclass
+class _Queue:
+    """Messages by their number. Numbers that are no longer in `messages` are skipped."""
+
+    messages: dict[int, Delivery] = field(default_factory=dict)
+    #: A heap of (due time, number).
+    waiting: list[tuple[float, int]] = field(default_factory=list)
+    due_at: dict[int, float] = field(default_factory=dict)
+    #: (owner, end of the lease), soonest end first.
+    claims: OrderedDict[int, tuple[object, float]] = field(default_factory=OrderedDict)
+
+    def state_of(self, number: int) -> State:
+        now = time.monotonic()
+        if number in self.claims and self.claims[number][1] > now:
+            return "in progress"
+        return "delayed" if self.due_at[number] > now else "ready"
+
+    def delete(self, number: int) -> None:
+        for table in (self.messages, self.due_at, self.claims):
+            table.pop(number, None)
+
+
+@dataclass
+class _Broker:
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    queues: defaultdict[str, _Queue] = field(default_factory=lambda: defaultdict(_Queue))
+    bindings: dict[str | None, frozenset[Binding]] = field(default_factory=dict)
+    numbers: Iterator[int] = field(default_factory=count)
+
+
+class InMemoryTransport(StoringTransport):
+    """Transports of one messenger share a broker if their DSNs are the same."""
+
+    def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
+        # Symfony's `serialize` is accepted: messages here always pass through the serializer.
+        query = {key: value for key, value in dsn.query.items() if key != "serialize"}
+        parsed = Options.combine(options, query, block=options)
+        # As in Symfony, two bare in-memory transports are two queues.
+        super().__init__(repr(dsn), Topology.of(parsed, context.transport_name))
+        self.broker: _Broker = context.shared.setdefault(self.address, _Broker())
+        # Nothing outlives the process, so no earlier run can have bound our queues.
+        self.setup()
+
+    def receiver(self, queue: str) -> Receiver:
+        return _InMemoryReceiver(self, queue)
+
+    def count(self, queue: str) -> Counts:
+        states: list[str] = [delivery.state for delivery in self._list(queue)]
+        return Counts(*map(states.count, ("ready", "delayed", "in progress")))
+
+    def _create(self) -> None:
+        pass
+
+    def _store(self, placements: Sequence[Placement]) -> None:
+        with self.broker.changed:
+            for name, packet in placements:
+                queue, number = self.broker.queues[name], next(self.broker.numbers)
+                queue.messages[number] = Delivery(packet.body, dict(packet.headers), name, number)
+                queue.due_at[number] = time.monotonic() + packet.delay / 1000
+                heappush(queue.waiting, (queue.due_at[number], number))
+            self.broker.changed.notify_all()
+
+    def _read_bindings(self) -> frozenset[Binding]:
+        return self.broker.bindings.get(self.topology.exchange, frozenset())
+
+    def _bind(self, bindings: Collection[Binding]) -> None:
+        self.broker.bindings[self.topology.exchange] = self._read_bindings().union(bindings)
+
+    def _unbind(self, bindings: Collection[Binding]) -> None:
+        self.broker.bindings[self.topology.exchange] = self._read_bindings().difference(bindings)
+
+    def _list(self, queue: str) -> Iterator[Delivery]:
+        with self.broker.changed:
+            stored = self.broker.queues[queue]
+            return iter([replace(d, state=stored.state_of(n)) for n, d in stored.messages.items()])
+
+    def _remove(self, deliveries: Sequence[Delivery]) -> None:
+        with self.broker.changed:
+            for delivery in deliveries:
+                self.broker.queues[delivery.queue].delete(delivery.receipt)
+
+
+class SyncTransport(InMemoryTransport):
+    """Never holds a message: the send middleware sees it, and has the message handled at once."""
+
+
+class _InMemoryReceiver(PollingReceiver):
+    def __init__(self, transport: InMemoryTransport, queue: str) -> None:
+        super().__init__(transport, queue)
+        self._changed = transport.broker.changed
+        self._stored = transport.broker.queues[queue]
+
+    def receive(self, limit: int, timeout: float) -> list[Delivery]:
+        # Held from the claim into the wait, so that a send between them is not slept through.
+        with self._changed:
+            return super().receive(limit, timeout)
+
+    def _claim(self, limit: int) -> list[Delivery]:
+        stored, now = self._stored, time.monotonic()
+        taken: list[tuple[int, bool]] = []
+        for number, (_, lease_end) in stored.claims.items():
+            if lease_end > now or len(taken) == limit:
+                break
+            taken.append((number, True))
+        while len(taken) < limit and stored.waiting and stored.waiting[0][0] <= now:
+            _, number = heappop(stored.waiting)
+            if number in stored.messages:
+                taken.append((number, False))
+        for number, _ in taken:
+            self._lease(number)
+        return [replace(stored.messages[number], redelivered=again) for number, again in taken]
+
+    def _wait(self, timeout: float) -> None:
+        self._changed.wait(min(timeout, self._poll_interval))
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        with self._changed:
+            for delivery in filter(self._owns, deliveries):
+                self._stored.delete(delivery.receipt)
+
+    def release(self, deliveries: Sequence[Delivery]) -> None:
+        with self._changed:
+            for delivery in filter(self._owns, deliveries):
+                number = delivery.receipt
+                del self._stored.claims[number]
+                heappush(self._stored.waiting, (self._stored.due_at[number], number))
+            self._changed.notify_all()
+
+    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        with self._changed:
+            for delivery in filter(self._owns, deliveries):
+                self._lease(delivery.receipt)
+            return [delivery for delivery in deliveries if not self._owns(delivery)]
+
+    def record_crash(self, delivery: Delivery) -> Delivery | None:
+        with self._changed:
+            if not self._owns(delivery):
+                return None
+            delivery.headers[CRASHES] = delivery.crashes + 1
+            return delivery
+
+    def _lease(self, number: int) -> None:
+        self._stored.claims[number] = (self, time.monotonic() + self.lease)
+        self._stored.claims.move_to_end(number)
+
+    def _owns(self, delivery: Delivery) -> bool:
+        return self._stored.claims.get(delivery.receipt, (None,))[0] is self

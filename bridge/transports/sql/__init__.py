@@ -1,0 +1,1 @@
+"""Queues in Symfony's `messenger_messages` table, on SQLite, PostgreSQL and MySQL."""

@@ -1,0 +1,162 @@
+"""One database: its URL, its connections, and statements that survive a hiccup."""
+
+import random
+import time
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, inspect
+from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+
+from bridge.errors import ConfigError
+from bridge.forking import at_fork
+from bridge.text import suggest
+from bridge.transports.drivers import Translating
+from bridge.transports.dsn import Dsn
+from bridge.transports.sql.dialects import DIALECTS
+
+Result = TypeVar("Result")
+
+# Doctrine's own additions to a DATABASE_URL. We always speak full UTF-8.
+_DOCTRINE_ONLY = ("serverVersion", "charset")
+
+
+class Database:
+    def __init__(self, dsn: Dsn, root: Path, timeout: float = 30) -> None:
+        family = dsn.scheme.partition("+")[0]
+        if family not in DIALECTS:
+            raise ConfigError(f"'{family}://' is no SQL database. {suggest(family, DIALECTS)}")
+        self.dialect = DIALECTS[family]
+        self.timeout = timeout
+        self.url = self._url_of(dsn, root)
+        self.address = f"sqlite:///{self.url.database}" if family == "sqlite" else repr(dsn)
+        self._translating = Translating(
+            self.address, (SQLAlchemyError, OSError), self.dialect.classify
+        )
+        self._engines: list[Engine] = []
+        self._engine = self._create_engine(
+            max_overflow=-1, hide_parameters=True, **self.dialect.queue_engine_options(timeout)
+        )
+        self.dialect.limit_statements(self._engine, timeout)
+        self._reading = self._engine.execution_options(read_only=True)
+        if family == "sqlite":
+            # A child that inherits an open database believes that it holds the parent's locks.
+            at_fork("before", self.close)
+        at_fork("after_in_child", self._abandon_connections)
+
+    def _url_of(self, dsn: Dsn, root: Path) -> URL:
+        name = unquote(dsn.path.removeprefix("/"))
+        if self.dialect.name == "sqlite":
+            if not dsn.path.startswith("/") or name in ("", ":memory:"):
+                raise ConfigError(
+                    "An SQLite DSN names a file: sqlite:///var/broker.db under the project root, "
+                    "or sqlite:////var/lib/broker.db with four slashes. For no file, use "
+                    "in-memory://."
+                )
+            return URL.create("sqlite", database=str(root / name))
+        if len(dsn.hosts) > 1:
+            raise ConfigError("A database DSN takes one host. Name the primary, or a proxy.")
+        host, port = dsn.hosts[0] if dsn.hosts else (None, None)
+        query = {key: value for key, value in dsn.query.items() if key not in _DOCTRINE_ONLY}
+        if self.dialect.name == "mysql":
+            query["charset"] = "utf8mb4"
+        return URL.create(self.dialect.driver, dsn.user, dsn.password, host, port, name, query)
+
+    def _create_engine(self, **options: Any) -> Engine:
+        engine = create_engine(self.url, **options)
+        self.dialect.prepare(engine)
+        self._engines.append(engine)
+        return engine
+
+    def handler_engine(self) -> Engine:
+        """An engine for users' own statements: no deadline, and no dead connection lent."""
+        self.make_folder()
+        return self._create_engine(**self.dialect.handler_engine_options())
+
+    def is_reached_by(self, url: URL) -> bool:
+        """Whether another engine's URL leads to this very database."""
+        dialect = DIALECTS.get(url.get_backend_name())
+        if dialect is None or dialect.name != self.dialect.name:
+            return False
+        if dialect.name == "sqlite":
+            return Path(url.database or "").resolve() == Path(self.url.database or "").resolve()
+
+        def place(url: URL) -> tuple[object, ...]:
+            host = None if url.host in ("localhost", "127.0.0.1", "::1") else url.host
+            return host, url.port or dialect.default_port, url.database
+
+        return place(url) == place(self.url)
+
+    def write(self, work: Callable[[Connection], Result]) -> Result:
+        """Run the work in a transaction. It is run again after a deadlock or a lost connection."""
+        return self._attempt(self._engine, work)
+
+    def read(self, work: Callable[[Connection], Result]) -> Result:
+        return self._attempt(self._reading, work)
+
+    def _attempt(self, engine: Engine, work: Callable[[Connection], Result]) -> Result:
+        deadline = time.monotonic() + self.timeout
+        reconnected = False
+        with self._translating:
+            while True:
+                try:
+                    with engine.begin() as connection:
+                        return work(connection)
+                except DBAPIError as error:
+                    if time.monotonic() >= deadline:
+                        raise
+                    if error.connection_invalidated and not reconnected:
+                        reconnected = True
+                    elif error.orig and self.dialect.is_contention(error.orig):
+                        time.sleep(random.uniform(0, 0.05))
+                    else:
+                        raise
+
+    def within(self, connection: Connection, work: Callable[[Connection], Result]) -> Result:
+        """Run the work once, in the caller's transaction."""
+        with self._translating:
+            return work(connection)
+
+    def execute(self, connection: Connection, statement: str, *parameters: Any) -> Any:
+        """Run SQL whose parameters are written as `?`. Compiling would cost more than it does."""
+        statement = statement.replace("?", self.dialect.placeholder)
+        return connection.exec_driver_sql(statement, parameters)
+
+    def quote(self, table: Table) -> str:
+        return self._engine.dialect.identifier_preparer.format_table(table)
+
+    def has(self, table: Table) -> bool:
+        if self.dialect.name == "sqlite" and not Path(self.url.database or "").exists():
+            return False
+        return self.read(lambda connection: inspect(connection).has_table(table.name, table.schema))
+
+    def create(self, tables: Iterable[Table]) -> None:
+        self.make_folder()
+        for table in tables:
+            if not self.has(table):
+                self.write(lambda connection, table=table: self._create(connection, table))  # type: ignore[misc]
+
+    def _create(self, connection: Connection, table: Table) -> None:
+        try:
+            with connection.begin_nested() if self.dialect.name == "postgresql" else nullcontext():
+                table.create(connection, checkfirst=True)
+        except DBAPIError:
+            # Several processes may start at once, and any of them may win.
+            if not inspect(connection).has_table(table.name, table.schema):
+                raise
+
+    def make_folder(self) -> None:
+        if self.dialect.name == "sqlite":
+            with self._translating:
+                Path(self.url.database or "").parent.mkdir(parents=True, exist_ok=True)
+
+    def close(self) -> None:
+        for engine in self._engines:
+            engine.dispose()
+
+    def _abandon_connections(self) -> None:
+        for engine in self._engines:
+            engine.dispose(close=False)

@@ -1,0 +1,206 @@
+"""Claims rows in a way that PHP workers on the same table respect.
+
+PHP takes a row whose `delivered_at` is older than `redeliver_timeout`. So a lease is a
+`delivered_at` that is back-dated to become that old just as the lease ends. The owner's token
+is the row's first header, where SQL can add, test and remove it without parsing JSON.
+"""
+
+import secrets
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Connection
+
+from bridge.headers import CRASHES
+from bridge.transports.base import Delivery
+from bridge.transports.sql.rows import CLAIM, RAW_HEADERS, ids_in, read_headers, read_row
+from bridge.transports.storing import PollingReceiver
+from bridge.transports.topology import handled_queue
+from bridge.transports.wrapping import to_json
+
+if TYPE_CHECKING:
+    from bridge.transports.sql.postgres import Listener
+    from bridge.transports.sql.transport import SqlTransport
+
+_CLEANED_AT_ONCE = 2000
+
+
+class SqlReceiver(PollingReceiver):
+    def __init__(self, transport: "SqlTransport", queue: str) -> None:
+        super().__init__(transport, queue)
+        self._transport = transport
+        self._options = transport.options
+        self._database = transport.database
+        self._dialect = transport.database.dialect
+        self._execute = transport.database.execute
+        self._table = transport.table
+        self._token = f'{{"{CLAIM}":"{secrets.token_hex(8)}",'
+        self._without_token = self._dialect.concat(
+            "'{'", f"substr(headers, {len(self._token) + 1})"
+        )
+        self._next_rows = (
+            f"FROM {self._table} WHERE queue_name = ? AND available_at <= {self._dialect.clock()} "
+            f"AND {transport.unclaimed} ORDER BY available_at, id"
+        )
+        self._was_empty = False
+        self._next_cleaning = 0.0
+        self._listener: Listener | None = None
+        if self._dialect.name == "postgresql" and self._options.use_notify:
+            from bridge.transports.sql import postgres
+
+            self._listener = postgres.Listener(
+                self._database.url, self._options.table_name, self._options.send_timeout
+            )
+
+    def _claim(self, limit: int) -> list[Delivery]:
+        if self._options.keep_handled and time.monotonic() >= self._next_cleaning:
+            self._clean_handled(self._options.keep_handled)
+        if self._listener:
+            self._listener.discard_notices()
+        # SQLite has one write lock, and an idle worker should not keep taking it.
+        elif self._was_empty and not self._database.read(self._is_any_ready):
+            return []
+        deliveries = self._database.write(partial(self._claim_rows, limit))
+        self._was_empty = not deliveries
+        return deliveries
+
+    def _is_any_ready(self, connection: Connection) -> bool:
+        self._prefer_index(connection)
+        statement = f"SELECT 1 {self._next_rows} LIMIT 1"
+        return self._execute(connection, statement, self.queue).first() is not None
+
+    def _prefer_index(self, connection: Connection) -> None:
+        # A queue's statistics are always stale, and PostgreSQL then sorts the whole backlog.
+        if self._dialect.name == "postgresql":
+            self._execute(connection, "SET LOCAL enable_sort = off; SET LOCAL jit = off")
+
+    def _claim_rows(self, limit: int, connection: Connection) -> list[Delivery]:
+        self._prefer_index(connection)
+        rows = self._execute(
+            connection,
+            f"SELECT {self._transport.columns}, delivered_at IS NOT NULL {self._next_rows} "
+            f"LIMIT {limit} {self._dialect.skip_locked}",
+            self.queue,
+        ).all()
+        deliveries, plain = [], []
+        for row_id, body, headers, was_claimed in rows:
+            delivery = read_row(self.queue, row_id, body, headers)
+            delivery.redelivered = bool(was_claimed)
+            deliveries.append(delivery)
+            if not was_claimed and headers.startswith(b'{"') and headers.isascii():
+                plain.append(delivery)
+            else:
+                self._rewrite_claim(connection, delivery, headers)
+        if plain:
+            with_token = self._dialect.concat("?", "substr(headers, 2)")
+            self._execute(
+                connection,
+                f"UPDATE {self._table} SET delivered_at = {self._lease_mark(connection)}, "
+                f"headers = {with_token} WHERE {ids_in(plain)}",
+                self._token,
+            )
+        return deliveries
+
+    def _rewrite_claim(
+        self, connection: Connection, delivery: Delivery, stored: bytes, **changes: Any
+    ) -> None:
+        headers = read_headers(stored) | changes or {RAW_HEADERS: "[]"}
+        self._execute(
+            connection,
+            f"UPDATE {self._table} SET delivered_at = {self._lease_mark(connection)}, "
+            f"headers = ? WHERE {ids_in([delivery])}",
+            self._token + to_json(headers)[1:],
+        )
+
+    def _lease_mark(self, connection: Connection, slack: float = 0) -> str:
+        rounding = self._transport.traits(connection).rounding
+        return self._dialect.clock(self.lease + rounding + slack - self._options.redeliver_timeout)
+
+    def _ours(self, connection: Connection, deliveries: Sequence[Delivery]) -> str:
+        """SQL for the rows that we still hold. PHP leaves our token, but does not back-date."""
+        return (
+            f"{ids_in(deliveries)} AND substr(headers, 1, {len(self._token)}) = '{self._token}' "
+            f"AND delivered_at <= {self._lease_mark(connection, slack=1)}"
+        )
+
+    def _wait(self, timeout: float) -> None:
+        if self._listener:
+            self._listener.wait(self.queue, timeout)
+        else:
+            super()._wait(timeout)
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        def delete(connection: Connection) -> None:
+            ours = self._ours(connection, deliveries)
+            self._execute(connection, f"DELETE FROM {self._table} WHERE {ours}")
+
+        def keep(connection: Connection) -> None:
+            self._execute(
+                connection,
+                f"UPDATE {self._table} SET queue_name = ?, headers = {self._without_token}, "
+                f"available_at = {self._dialect.this_second}, delivered_at = NULL "
+                f"WHERE {self._ours(connection, deliveries)}",
+                handled_queue(self.queue),
+            )
+
+        self._database.write(keep if self._options.keep_handled else delete)
+
+    def release(self, deliveries: Sequence[Delivery]) -> None:
+        def release(connection: Connection) -> None:
+            self._execute(
+                connection,
+                f"UPDATE {self._table} SET delivered_at = NULL, headers = {self._without_token} "
+                f"WHERE {self._ours(connection, deliveries)}",
+            )
+            self._transport.notify(connection, [self.queue])
+
+        self._database.write(release)
+
+    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        def renew(connection: Connection) -> set[int]:
+            ours, mark = self._ours(connection, deliveries), self._lease_mark(connection)
+            self._execute(
+                connection, f"UPDATE {self._table} SET delivered_at = {mark} WHERE {ours}"
+            )
+            kept = self._execute(connection, f"SELECT id FROM {self._table} WHERE {ours}")
+            return set(kept.scalars())
+
+        kept = self._database.write(renew)
+        return [delivery for delivery in deliveries if delivery.receipt not in kept]
+
+    def record_crash(self, delivery: Delivery) -> Delivery | None:
+        crashes = {CRASHES: delivery.crashes + 1}
+
+        def record(connection: Connection) -> bool:
+            stored = self._execute(
+                connection,
+                f"SELECT {self._dialect.as_bytes('headers')} FROM {self._table} "
+                f"WHERE {self._ours(connection, [delivery])} {self._dialect.skip_locked}",
+            ).scalar()
+            if stored is not None:
+                self._rewrite_claim(connection, delivery, stored, **crashes)
+            return stored is not None
+
+        if not self._database.write(record):
+            return None
+        delivery.headers |= crashes
+        return delivery
+
+    def _clean_handled(self, age: float) -> None:
+        def clean(connection: Connection) -> int:
+            oldest = (
+                f"SELECT id FROM {self._table} WHERE queue_name = ? "
+                f"AND available_at < {self._dialect.clock(-age - 1)} LIMIT {_CLEANED_AT_ONCE}"
+            )
+            # MySQL takes a LIMIT in a subquery only when it is wrapped once more.
+            statement = f"DELETE FROM {self._table} WHERE id IN (SELECT id FROM ({oldest}) AS old)"
+            return int(self._execute(connection, statement, handled_queue(self.queue)).rowcount)
+
+        if self._database.write(clean) < _CLEANED_AT_ONCE:
+            self._next_cleaning = time.monotonic() + min(age, 60)
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()

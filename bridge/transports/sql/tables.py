@@ -1,0 +1,84 @@
+"""Symfony's table of messages, and our table of bindings beside it."""
+
+from typing import Any, NamedTuple
+
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Connection,
+    DateTime,
+    Index,
+    Integer,
+    MetaData,
+    String,
+    Table,
+    Text,
+    inspect,
+)
+from sqlalchemy.dialects import mysql
+
+MYSQL_TABLE: dict[str, Any] = {
+    "mysql_engine": "InnoDB",
+    "mysql_charset": "utf8mb4",
+    "mysql_collate": "utf8mb4_bin",
+}
+PRECISE_TIME = DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
+LONG_TEXT = Text().with_variant(mysql.LONGTEXT(), "mysql")
+
+
+def messages_table(qualified_name: str) -> Table:
+    schema, _, name = qualified_name.rpartition(".")
+    return Table(
+        name,
+        MetaData(schema or None),
+        Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+        Column("body", LONG_TEXT, nullable=False),
+        Column("headers", LONG_TEXT, nullable=False),
+        Column("queue_name", String(190), nullable=False),
+        Column("created_at", PRECISE_TIME, nullable=False),
+        Column("available_at", PRECISE_TIME, nullable=False),
+        Column("delivered_at", PRECISE_TIME),
+        Index(f"{name}_next", "queue_name", "available_at", "id"),
+        sqlite_autoincrement=True,
+        **MYSQL_TABLE,
+    )
+
+
+def bindings_table(messages: Table) -> Table:
+    return Table(
+        f"{messages.name}_bindings",
+        messages.metadata,
+        Column("exchange", String(190), primary_key=True),
+        Column("queue_name", String(190), primary_key=True),
+        Column("binding_key", String(255), primary_key=True),
+        **MYSQL_TABLE,
+    )
+
+
+class Traits(NamedTuple):
+    """How the table at hand differs from ours, as one that Doctrine created does."""
+
+    #: Seconds to add to a time in the future, so that rounding never makes it early.
+    rounding: float = 0
+    #: The text that the body column is sure to hold.
+    encoding: str = "utf-8"
+    #: The largest statement that the server takes.
+    max_statement_bytes: int | None = None
+
+    @classmethod
+    def of(cls, connection: Connection, table: Table) -> "Traits":
+        if connection.dialect.name == "sqlite":
+            # Its times are text, and its clock is cut to the millisecond.
+            return cls(rounding=0.001)
+        columns = inspect(connection).get_columns(table.name, table.schema)
+        due = next(column["type"] for column in columns if column["name"] == "available_at")
+        if connection.dialect.name == "postgresql":
+            return cls(rounding=1 if getattr(due, "precision", None) == 0 else 0)
+        charset, max_packet = connection.exec_driver_sql(
+            "SELECT character_set_name, @@max_allowed_packet FROM information_schema.columns "
+            "WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s "
+            "AND column_name = 'body'",
+            (table.schema, table.name),
+        ).one()
+        rounding = 0 if getattr(due, "fsp", None) else 1
+        return cls(rounding, "utf-8" if charset == "utf8mb4" else "ascii", max_packet)

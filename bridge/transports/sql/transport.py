@@ -1,0 +1,241 @@
+"""Sending to, counting and listing queues in a table."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection, Table, delete, inspect
+
+from bridge.errors import ConfigError, MessageRejected
+from bridge.routing.topics import Binding
+from bridge.text import suggest
+from bridge.transports.base import Counts, Delivery, Packet, Receiver, TransportContext
+from bridge.transports.dsn import Dsn
+from bridge.transports.options import SqlOptions, split_query
+from bridge.transports.sql.database import Database
+from bridge.transports.sql.receiver import SqlReceiver
+from bridge.transports.sql.rows import ids_in, read_row
+from bridge.transports.sql.tables import Traits, bindings_table, messages_table
+from bridge.transports.storing import Placement, StoringTransport
+from bridge.transports.topology import Topology
+from bridge.transports.wrapping import as_text, to_json
+
+_ROWS_PER_STATEMENT = 500
+_BYTES_PER_STATEMENT = 1_000_000
+_PAGE = 200
+
+
+class SqlTransport(StoringTransport):
+    def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
+        query, database_dsn = _split(dsn, context.connections)
+        self.options = SqlOptions.combine(options, query, block=options)
+        self.database = Database(database_dsn, context.root, self.options.send_timeout)
+        address = self.database.address
+        if self.options.table_name != SqlOptions.model_fields["table_name"].default:
+            address += f"?table_name={self.options.table_name}"
+        super().__init__(address, Topology.of(self.options, "default"))
+        self._messages = messages_table(self.options.table_name)
+        self._binding_rows = bindings_table(self._messages)
+        self.table = self.database.quote(self._messages)
+        self._traits: Traits | None = None
+
+    def traits(self, connection: Connection) -> Traits:
+        if self._traits is None:
+            # Fails as every other statement does if the table is missing.
+            self.database.execute(connection, f"SELECT id FROM {self.table} WHERE 1 = 0")
+            self._traits = Traits.of(connection, self._messages)
+        return self._traits
+
+    def send(self, packets: Sequence[Packet]) -> list[Packet]:
+        self.ensure_setup()
+        return self.database.write(partial(self._route_and_insert, packets))
+
+    def send_within(self, connection: Connection, packets: Sequence[Packet]) -> list[Packet]:
+        """Like `send`, but in the caller's transaction, which decides whether they count."""
+        if self.database.dialect.name != "sqlite":
+            self.ensure_setup()
+        elif not self._is_set_up:
+            # The caller may hold SQLite's only write lock, and may yet roll our tables back.
+            self.database.within(connection, self._set_up_within)
+        return self.database.within(connection, partial(self._route_and_insert, packets))
+
+    def receiver(self, queue: str) -> Receiver:
+        return SqlReceiver(self, queue)
+
+    def count(self, queue: str) -> Counts:
+        if not self.database.has(self._messages):
+            return Counts()
+        statement = f"SELECT {self._state}, count(*) FROM {self.table} WHERE {_LIVE} GROUP BY 1"
+        states = dict(self._fetch(statement, queue))
+        return Counts(*(states.get(state, 0) for state in ("ready", "delayed", "in progress")))
+
+    def setup(self) -> None:
+        super().setup()
+        # A table that Doctrine created lacks the index that keeps claims fast in a backlog.
+        # Building it locks the table, so auto_setup leaves that to this explicit call.
+        (index,) = self._messages.indexes
+        self.database.write(partial(index.create, checkfirst=True))
+
+    def close(self) -> None:
+        self.database.close()
+
+    @property
+    def unclaimed(self) -> str:
+        """SQL: no worker holds the row, by the rule that PHP workers apply too."""
+        expired = self.database.dialect.clock(-self.options.redeliver_timeout)
+        return f"(delivered_at IS NULL OR delivered_at < {expired})"
+
+    @property
+    def columns(self) -> str:
+        as_bytes = self.database.dialect.as_bytes
+        return f"id, {as_bytes('body')}, {as_bytes('headers')}"
+
+    @property
+    def _state(self) -> str:
+        return (
+            f"CASE WHEN NOT {self.unclaimed} THEN 'in progress' "
+            f"WHEN available_at > {self.database.dialect.clock()} THEN 'delayed' ELSE 'ready' END"
+        )
+
+    @property
+    def _tables(self) -> list[Table]:
+        return [self._messages, self._binding_rows] if self.topology.exchange else [self._messages]
+
+    def _create(self) -> None:
+        self.database.create(self._tables)
+
+    def _set_up_within(self, connection: Connection) -> None:
+        for table in self._tables:
+            if not inspect(connection).has_table(table.name, table.schema):
+                table.create(connection)
+        if self.topology.bindings:
+            self._insert_bindings(self.topology.bindings, connection)
+
+    def _route_and_insert(self, packets: Sequence[Packet], connection: Connection) -> list[Packet]:
+        placements, unrouted = self.place(packets, partial(self._select_bindings, connection))
+        self._insert(placements, connection)
+        return unrouted
+
+    def _store(self, placements: Sequence[Placement]) -> None:
+        self.database.write(partial(self._insert, placements))
+
+    def _insert(self, placements: Sequence[Placement], connection: Connection) -> None:
+        dialect, traits = self.database.dialect, self.traits(connection)
+        now = dialect.this_second
+        rows: list[str] = []
+        values: list[str] = []
+        size = 0
+        for queue, packet in placements:
+            body, headers = as_text(packet.body, packet.headers, traits.encoding)
+            header_text = to_json(headers)
+            if len(packet.body) > _BYTES_PER_STATEMENT / 4:
+                _require_fit(traits, body + header_text)
+            if len(rows) == _ROWS_PER_STATEMENT or size + len(body) > _BYTES_PER_STATEMENT:
+                self._insert_rows(connection, rows, values)
+                rows, values, size = [], [], 0
+            due = dialect.clock(packet.delay / 1000 + traits.rounding) if packet.delay else now
+            rows.append(f"(?, ?, ?, {now}, {due})")
+            values += (body, header_text, queue)
+            size += len(body) + len(header_text)
+        self._insert_rows(connection, rows, values)
+        self.notify(connection, {queue for queue, _ in placements})
+
+    def _insert_rows(self, connection: Connection, rows: list[str], values: list[str]) -> None:
+        if rows:
+            target = f"{self.table} (body, headers, queue_name, created_at, available_at)"
+            self.database.execute(
+                connection, f"INSERT INTO {target} VALUES {', '.join(rows)}", *values
+            )
+
+    def notify(self, connection: Connection, queues: Iterable[str]) -> None:
+        """Wake idle workers, PHP's included: without this they can sleep for a minute."""
+        if self.database.dialect.name == "postgresql":
+            for queue in queues:
+                self.database.execute(
+                    connection, "SELECT pg_notify(?, ?)", self.options.table_name, queue
+                )
+
+    def _read_bindings(self) -> list[Binding]:
+        return self.database.read(self._select_bindings)
+
+    def _select_bindings(self, connection: Connection) -> list[Binding]:
+        table = self.database.quote(self._binding_rows)
+        statement = f"SELECT queue_name, binding_key FROM {table} WHERE exchange = ?"
+        rows = self.database.execute(connection, statement, self.topology.exchange)
+        return [(queue, key) for queue, key in rows.all()]
+
+    def _bind(self, bindings: Collection[Binding]) -> None:
+        if missing := set(bindings).difference(self._read_bindings()):
+            self.database.write(partial(self._insert_bindings, missing))
+
+    def _insert_bindings(self, bindings: Collection[Binding], connection: Connection) -> None:
+        statement = self.database.dialect.insert_if_absent(self._binding_rows)
+        connection.execute(statement, [self._binding_row(binding) for binding in sorted(bindings)])
+
+    def _unbind(self, bindings: Collection[Binding]) -> None:
+        def unbind(connection: Connection) -> None:
+            for binding in bindings:
+                row = self._binding_row(binding)
+                connection.execute(delete(self._binding_rows).filter_by(**row))
+
+        self.database.write(unbind)
+
+    def _binding_row(self, binding: Binding) -> dict[str, Any]:
+        queue, key = binding
+        return {"exchange": self.topology.exchange, "queue_name": queue, "binding_key": key}
+
+    def _list(self, queue: str) -> Iterator[Delivery]:
+        if not self.database.has(self._messages):
+            return
+        [(last_id,)] = self._fetch(f"SELECT max(id) FROM {self.table}")
+        after: tuple[Any, int] = ("1970-01-01 00:00:00", 0)
+        while rows := self._fetch(
+            f"SELECT {self.columns}, available_at, {self._state} FROM {self.table} "
+            f"WHERE {_LIVE} AND id <= ? AND available_at >= ? AND (available_at > ? OR id > ?) "
+            f"ORDER BY available_at, id LIMIT {_PAGE}",
+            *(queue, last_id or 0, after[0], *after),
+        ):
+            for row_id, body, headers, available_at, state in rows:
+                delivery = read_row(queue, row_id, body, headers)
+                delivery.state, after = state, (available_at, row_id)
+                yield delivery
+
+    def _remove(self, deliveries: Sequence[Delivery]) -> None:
+        statement = f"DELETE FROM {self.table} WHERE {ids_in(deliveries)}"
+        self.database.write(lambda connection: self.database.execute(connection, statement))
+
+    def _fetch(self, statement: str, *parameters: Any) -> list[Any]:
+        execute = self.database.execute
+        return self.database.read(lambda c: list(execute(c, statement, *parameters).all()))
+
+
+# On MySQL, Symfony marks an acknowledged row with the year 9999 and deletes it later.
+_LIVE = "queue_name = ? AND (delivered_at IS NULL OR delivered_at < '9999-01-01')"
+
+
+def _require_fit(traits: Traits, text: str) -> None:
+    """MySQL drops the connection over a statement that is too long, which looks like an outage."""
+    if traits.max_statement_bytes:
+        size = len(text.encode()) + sum(map(text.count, "\"'\\\n\r\x1a")) + 1000
+        if size > traits.max_statement_bytes:
+            raise MessageRejected(
+                f"The message needs a statement of {size} bytes, and the server takes "
+                f"{traits.max_statement_bytes}. Raise its max_allowed_packet."
+            )
+
+
+def _split(dsn: Dsn, connections: Mapping[str, str]) -> tuple[Mapping[str, Any], Dsn]:
+    """Separate our options from the DSN of the database, whose driver takes the other ones."""
+    if dsn.scheme == "doctrine":
+        name = dsn.hosts[0][0] if dsn.hosts else "default"
+        if name not in connections:
+            raise ConfigError(
+                f"There is no connection '{name}' under `connections:`. "
+                + suggest(name, connections)
+            )
+        return dsn.query, Dsn.parse(connections[name])
+    if dsn.scheme == "sqlite":
+        return dsn.query, dsn
+    ours, others = split_query(dsn.query, SqlOptions)
+    return ours, replace(dsn, query=others)

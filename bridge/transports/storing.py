@@ -1,0 +1,132 @@
+"""The common part of brokers that have no exchanges: we route, and they store."""
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from bridge.errors import ConfigError
+from bridge.headers import ROUTING_KEY
+from bridge.routing.topics import Binding, Bindings
+from bridge.transports.base import Delivery, Listing, Packet, Receiver, Transport
+from bridge.transports.topology import Topology
+
+#: A packet, and a queue that gets a copy of it.
+Placement = tuple[str, Packet]
+
+
+class StoringTransport(Transport):
+    def __init__(self, address: str, topology: Topology) -> None:
+        if topology.exchange_type == "headers":
+            raise ConfigError(
+                "A headers exchange needs RabbitMQ. Use a topic exchange, or an amqp:// DSN.",
+                path=("options", "exchange", "type"),
+            )
+        self.address = address
+        self.topology = topology
+        self._bindings = Bindings(topology.exchange_type, frozenset())
+        self._is_set_up = not topology.options.auto_setup
+
+    def send(self, packets: Sequence[Packet]) -> list[Packet]:
+        self.ensure_setup()
+        placements, unrouted = self.place(packets, self._read_bindings)
+        if placements:
+            self._store(placements)
+        return unrouted
+
+    def place(
+        self, packets: Sequence[Packet], read_bindings: Callable[[], Iterable[Binding]]
+    ) -> tuple[list[Placement], list[Packet]]:
+        """Decide which queues get each packet. Also returns those that no queue gets."""
+        if self.topology.exchange and any(packet.queue is None for packet in packets):
+            # Read for every send, so that a queue bound a moment ago gets this message.
+            current = frozenset(read_bindings())
+            if current != self._bindings.pairs:
+                self._bindings = Bindings(self.topology.exchange_type, current)
+        placements, unrouted = [], []
+        for packet in packets:
+            queues: Collection[str] = self.topology.queues
+            if packet.queue is not None:
+                queues = (packet.queue,)
+            elif self.topology.exchange:
+                queues = self._bindings.queues_for(packet.headers.get(ROUTING_KEY, ""))
+            placements += [(queue, packet) for queue in queues]
+            if not queues:
+                unrouted.append(packet)
+        return placements, unrouted
+
+    def ensure_setup(self) -> None:
+        if not self._is_set_up:
+            self._declare()
+
+    def setup(self) -> None:
+        self._declare()
+
+    def _declare(self) -> None:
+        self._create()
+        if self.topology.bindings:
+            self._bind(self.topology.bindings)
+        self._is_set_up = True
+
+    def prune(self) -> list[Binding]:
+        stored = set(self._read_bindings()) if self.topology.bindings else set()
+        stale = sorted(b for b in stored - self.topology.bindings if b[0] in self.topology.queues)
+        if stale:
+            self._unbind(stale)
+        return stale
+
+    @contextmanager
+    def browse(self, queue: str) -> Iterator[Listing]:
+        yield Listing(self._list(queue), self._remove)
+
+    @abstractmethod
+    def _create(self) -> None:
+        """Create the tables, folders or groups that are missing."""
+
+    @abstractmethod
+    def _store(self, placements: Sequence[Placement]) -> None:
+        """Store durably. The copies of one packet are stored all together, or not at all."""
+
+    @abstractmethod
+    def _read_bindings(self) -> Iterable[Binding]:
+        """Every service's bindings on our exchange."""
+
+    @abstractmethod
+    def _bind(self, bindings: Collection[Binding]) -> None: ...
+
+    @abstractmethod
+    def _unbind(self, bindings: Collection[Binding]) -> None: ...
+
+    @abstractmethod
+    def _list(self, queue: str) -> Iterator[Delivery]:
+        """Yield what the queue holds now, a page at a time, and nothing that arrives later."""
+
+    @abstractmethod
+    def _remove(self, deliveries: Sequence[Delivery]) -> None: ...
+
+
+class PollingReceiver(Receiver):
+    """A receiver that claims with a lease, and waits between attempts."""
+
+    def __init__(self, transport: StoringTransport, queue: str) -> None:
+        self.queue = queue
+        self.lease = transport.topology.options.lease
+        self.renew_interval = self.lease / 3
+        self._poll_interval = transport.topology.options.poll_interval
+        self._ensure_setup = transport.ensure_setup
+
+    def receive(self, limit: int, timeout: float) -> list[Delivery]:
+        if not limit:
+            return []
+        self._ensure_setup()
+        deliveries = self._claim(limit)
+        if not deliveries and timeout:
+            self._wait(timeout)
+        return deliveries
+
+    @abstractmethod
+    def _claim(self, limit: int) -> list[Delivery]: ...
+
+    def _wait(self, timeout: float) -> None:
+        """Return when it is worth claiming again."""
+        time.sleep(min(timeout, self._poll_interval))

@@ -1,0 +1,46 @@
+"""Fits any bytes and headers into brokers that store text, in Symfony's layout."""
+
+import json
+from base64 import b64decode, b64encode
+from contextlib import suppress
+
+from bridge.headers import Headers
+
+BODY_ENCODING = "X-Bridge-Body-Encoding"
+
+# AMQP headers can hold dates and bytes, and a parked copy may land on any broker.
+to_json = json.JSONEncoder(separators=(",", ":"), default=str, skipkeys=True).encode
+
+
+def as_text(body: bytes, headers: Headers, encoding: str = "utf-8") -> tuple[str, Headers]:
+    """The body as text that any database takes: itself where possible, and else in base64."""
+    if b"\0" not in body:
+        try:
+            return body.decode(encoding), headers
+        except UnicodeDecodeError:
+            pass
+    return b64encode(body).decode(), {**headers, BODY_ENCODING: "base64"}
+
+
+def as_bytes(body: bytes, headers: Headers) -> bytes:
+    """Undo `as_text`, and take its mark out of the headers."""
+    if headers.pop(BODY_ENCODING, None):
+        with suppress(ValueError):
+            return b64decode(body, validate=True)
+    return body
+
+
+def wrap(body: bytes, headers: Headers, **extra: str) -> bytes:
+    text, headers = as_text(body, headers)
+    return to_json({"body": text, "headers": headers, **extra}).encode()
+
+
+def unwrap(data: bytes) -> tuple[bytes, Headers]:
+    """What `wrap` or PHP wrote. Anything else is all body, so that it can be parked whole."""
+    try:
+        wrapper = json.loads(data.decode())
+        body = wrapper["body"].encode("utf-8", "surrogatepass")
+        headers = dict(wrapper.get("headers") or ())
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return data, {}
+    return as_bytes(body, headers), headers
