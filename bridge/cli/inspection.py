@@ -1,0 +1,107 @@
+"""Commands that look, and change nothing."""
+
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from bridge.cli.output import Format, FormatOption, print_json, print_messages, print_table
+from bridge.cli.session import session_of
+from bridge.errors import TransportError
+from bridge.text import printable
+
+commands = typer.Typer()
+
+
+@commands.command()
+def stats(
+    context: typer.Context,
+    transports: Annotated[list[str] | None, Argument(help="By default, all of them.")] = None,
+    output: FormatOption = Format.txt,
+) -> None:
+    """Count the messages in each transport."""
+    from bridge.cli.counting import COLUMNS, count_messages
+
+    messenger = session_of(context).messenger
+    counts: dict[str, dict[str, Any]] = {}
+    for source in [messenger.source(name) for name in transports or messenger.sources]:
+        try:
+            counts[source.name] = count_messages(source)
+        except TransportError as error:
+            counts[source.name] = {"count": None, "error": str(error)}
+            typer.echo(printable(f"Error: cannot count {source.name}: {error}"), err=True)
+    if output is Format.json:
+        print_json({"transports": counts})
+    else:
+        rows = ([name, *map(row.get, COLUMNS)] for name, row in counts.items())
+        print_table("", ["Transport", *COLUMNS.values()], rows)
+    if any("error" in row for row in counts.values()):
+        raise typer.Exit(1)
+
+
+@commands.command()
+def peek(
+    context: typer.Context,
+    transport: Annotated[str, Argument(help="The transport whose queues to list.")],
+    queue: Annotated[str | None, Option(help="Only this queue.")] = None,
+    most: Annotated[int, Option("--max", "--limit", min=1, help="At most this many.")] = 50,
+    handled: Annotated[bool, Option("--handled", help="What keep_handled has kept.")] = False,
+    output: FormatOption = Format.txt,
+) -> None:
+    """List queued messages with their state, and leave them there."""
+    from bridge.transports.topology import handled_queue
+    from bridge.worker.failures import StoredMessage
+
+    messenger = session_of(context).messenger
+    queues = messenger.queues_of([transport], [queue] if queue else [])
+
+    def messages() -> Any:
+        left = most
+        for source, name in queues:
+            with source.transport.browse(handled_queue(name) if handled else name) as listing:
+                for delivery in islice(listing.messages, left):
+                    left -= 1
+                    described = StoredMessage(delivery).as_dict(messenger.catalog.classes)
+                    yield described | {"state": "handled"} if handled else described
+
+    columns = ("id", "name", "queue", "state", "attempts", "body")
+    print_messages(messages(), output, empty="There are no messages.", columns=columns)
+
+
+@commands.command()
+def debug(
+    context: typer.Context,
+    bus: Annotated[str | None, Argument(help="Only this bus.")] = None,
+    output: FormatOption = Format.txt,
+) -> None:
+    """Show the buses, handlers, routes, transports and consumers, without connecting."""
+    from bridge.cli.survey import Survey
+
+    messenger = session_of(context).messenger
+    sections = Survey(messenger).sections(messenger.bus(bus).name if bus else None)
+    if output is Format.json:
+        print_json(sections)
+        return
+    for title, rows in sections.items():
+        if rows:
+            columns = [key.replace("_", " ").capitalize() for key in rows[0]]
+            print_table(title.capitalize(), columns, (list(row.values()) for row in rows))
+
+
+@commands.command()
+def lint(context: typer.Context, output: FormatOption = Format.txt) -> None:
+    """Check the configuration and its classes, without connecting."""
+    from bridge.cli.lint import findings_for
+
+    session = session_of(context)
+    findings = list(findings_for(session.messenger))
+    if output is Format.json:
+        print_json([finding._asdict() for finding in findings])
+    else:
+        for level, text in findings:
+            print(f"{level}: {text}")
+    if any(finding.level == "error" for finding in findings):
+        raise typer.Exit(2)
+    if output is Format.txt:
+        print(f"{session.config} is valid.")

@@ -1,0 +1,82 @@
+"""Tables and JSON. Whatever a message holds is shown as text."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from itertools import islice
+from typing import Annotated, Any
+
+import typer
+
+from bridge.text import printable, shorten
+
+
+class Format(StrEnum):
+    txt = "txt"
+    json = "json"
+
+
+FormatOption = Annotated[Format, typer.Option("--format", help="The form of the output.")]
+
+
+def print_json(data: object) -> None:
+    print(json.dumps(data, indent=2, default=str))
+
+
+def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A cell that is a list takes a line for each item."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    table = Table(
+        *(Column(name, overflow="fold") for name in columns),
+        title=Text(printable(title), style="bold") if title else None,
+        title_justify="left",
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+    )
+    for row in rows:
+        table.add_row(*(Text(_cell(value)) for value in row))
+    # In a pipe nothing is folded, so that grep finds whole values.
+    console = Console(width=None if sys.stdout.isatty() else 10_000)
+    with console.capture() as capture:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+
+
+def print_messages(
+    messages: Iterable[Mapping[str, Any]], output: Format, empty: str, columns: Sequence[str]
+) -> None:
+    if output is Format.json:
+        # Streamed, so that a long listing needs no memory.
+        opening = "["
+        for message in messages:
+            print(opening, json.dumps(message, default=str))
+            opening = ","
+        print("[]" if opening == "[" else "]")
+        return
+    rows = ([shorten(_cell(message[key]), 300) for key in columns] for message in messages)
+    pages = 0
+    while page := list(islice(rows, 500)):
+        print_table("", [column.replace("_", " ").capitalize() for column in columns], page)
+        pages += 1
+    if not pages:
+        print(empty)
+
+
+def print_details(message: Mapping[str, Any]) -> None:
+    for key, value in message.items():
+        if value is not None:
+            lines = str(value).splitlines() if key == "traceback" else [str(value)]
+            label = key.replace("_", " ").capitalize()
+            print(f"{label:<12}", f"\n{'':<13}".join(map(printable, lines)))
+    print()
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(_cell, value)) or "-"
+    return "-" if value is None else printable(str(value))

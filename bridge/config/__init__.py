@@ -1,0 +1,1 @@
+"""From messenger.yaml to validated settings, services and handlers."""

@@ -1,0 +1,151 @@
+"""The whole configuration as one tree: imports and `when@ENV` blocks merged in."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from dotenv import dotenv_values
+
+from bridge.config.yaml_reader import KeyPath, YamlFile
+from bridge.errors import ConfigError
+from bridge.transports.options import merge
+from bridge.validation import Section
+
+
+class Import(Section):
+    resource: str
+    ignore_errors: bool | str = False
+
+    @classmethod
+    def expand(cls, short_form: Any) -> Any:
+        return {"resource": short_form}
+
+
+class Document:
+    """In `data`, what stood under `framework:` stands at the top."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.environment = _read_environment(root)
+        self.data: dict[str, Any] = {}
+        self._places: dict[KeyPath, str] = {}
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Document":
+        folder = path.absolute().parent
+        # Symfony keeps the file in config/packages/.
+        holder = next((it for it in (folder, folder.parent) if it.name == "config"), None)
+        is_under_config = holder is folder or (holder and folder.name == "packages")
+        document = cls((holder.parent if holder and is_under_config else folder).resolve())
+        document._add_file(path, ())
+        return document
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any], root: Path) -> "Document":
+        document = cls(root.resolve())
+        document._add(data, {}, root, ())
+        return document
+
+    @contextmanager
+    def at(self, *path: str | int) -> Iterator[None]:
+        """Give each `ConfigError` from the block its file and line, starting at this key."""
+        try:
+            yield
+        except ConfigError as error:
+            if error.where:
+                raise
+            raise _located(error, (*path, *error.path), self._places) from error.__cause__
+
+    def _add_file(self, path: Path, importers: tuple[Path, ...]) -> None:
+        if path.resolve() in importers:
+            raise ConfigError(f"{path} imports itself. Remove one of the imports.")
+        file = YamlFile(path)
+        self._add(file.data, file.places, path.parent, (*importers, path.resolve()))
+
+    def _add(
+        self, data: Any, places: dict[KeyPath, str], folder: Path, importers: tuple[Path, ...]
+    ) -> None:
+        if not isinstance(data, Mapping):
+            problem = "Expected keys such as `framework:`, `parameters:` or `services:` here."
+            raise _located(ConfigError(problem), (), places)
+        imports = data.get("imports") or []
+        for index, entry in enumerate(imports if isinstance(imports, list) else [imports]):
+            try:
+                self._import(Import.parse(entry), folder, importers)
+            except ConfigError as error:
+                raise (
+                    error if error.where else _located(error, ("imports", index), places)
+                ) from None
+        own = {k: v for k, v in data.items() if k != "imports" and not str(k).startswith("when@")}
+        self._merge(own, places)
+        block = f"when@{self.environment.get('APP_ENV')}"
+        if self.environment.get("APP_ENV") and data.get(block) is not None:
+            inner = {path[1:]: place for path, place in places.items() if path[:1] == (block,)}
+            self._add(data[block], inner, folder, importers)
+
+    def _import(self, entry: Import, folder: Path, importers: tuple[Path, ...]) -> None:
+        path = folder / entry.resource
+        paths = sorted(path.parent.glob(path.name)) if "*" in path.name else [path]
+        for path in paths:
+            if path.exists() or not entry.ignore_errors:
+                self._add_file(path, importers)
+
+    def _merge(self, layer: dict[str, Any], places: dict[KeyPath, str]) -> None:
+        framework = layer.pop("framework", None) or {}
+        if not isinstance(framework, Mapping):
+            raise _located(ConfigError("Expected `messenger:` under it."), ("framework",), places)
+        if "messenger" in layer and "messenger" in framework:
+            problem = "There is a `messenger:` under `framework:` as well. Merge the two."
+            raise _located(ConfigError(problem), ("messenger",), places)
+        layer |= framework
+        if isinstance(layer.get("messenger"), Mapping):
+            layer["messenger"] = self._mergeable(dict(layer["messenger"]))
+        services = layer.get("services")
+        self.data = merge(self.data, layer)
+        if isinstance(services, Mapping):
+            # A service with another class must not inherit the old one's arguments.
+            self.data["services"] = {**self.data["services"], **services}
+        for path, place in places.items():
+            self._places[path[1:] if path[:1] == ("framework",) and path[1:] else path] = place
+
+    def _mergeable(self, messenger: dict[str, Any]) -> dict[str, Any]:
+        """A bare DSN keeps the transport's other settings, and subscribers add up."""
+        if isinstance(transports := messenger.get("transports"), Mapping):
+            messenger["transports"] = {
+                name: {"dsn": value} if isinstance(value, str) else value
+                for name, value in transports.items()
+            }
+        earlier = self.data.get("messenger")
+        if isinstance(earlier, Mapping) and earlier.get("subscribers"):
+            lists = (earlier["subscribers"], messenger.get("subscribers") or [])
+            messenger["subscribers"] = [
+                entry for it in lists for entry in (it if isinstance(it, list) else [it])
+            ]
+        return messenger
+
+
+def _located(error: ConfigError, path: KeyPath, places: Mapping[KeyPath, str]) -> ConfigError:
+    prefixes = (path[:length] for length in range(len(path), -1, -1))
+    where = next((places[prefix] for prefix in prefixes if prefix in places), None)
+    return ConfigError(error.problem, path=path, where=where or ".".join(map(str, path)))
+
+
+def _read_environment(root: Path) -> dict[str, str]:
+    """Symfony's order of .env files, under the real environment, which is left unchanged."""
+
+    def read(*names: str) -> dict[str, str]:
+        values: dict[str, str | None] = {}
+        for name in names:
+            try:
+                values |= dotenv_values(root / name, encoding="utf-8-sig")
+            except (OSError, UnicodeDecodeError) as error:
+                reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
+                raise ConfigError(f"Cannot read {root / name}: {reason}.") from None
+        return {name: value for name, value in values.items() if value is not None}
+
+    found = read(".env", ".env.local")
+    if app_env := os.environ.get("APP_ENV") or found.get("APP_ENV"):
+        found |= read(f".env.{app_env}", f".env.{app_env}.local")
+    return found | dict(os.environ)

@@ -1,0 +1,64 @@
+"""A document, with its placeholders filled in and its keys validated."""
+
+import sys
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from bridge.config.document import Document
+from bridge.config.placeholders import Placeholders
+from bridge.config.schema import BusConfig, Config
+from bridge.config.services import mark_references
+from bridge.errors import ConfigError
+from bridge.serializer.formats import IMPLICIT_BUS
+from bridge.text import suggest
+
+EVENTS_MAPPING = "messenger.bridge.subscriber_events_mapping"
+
+
+class Settings:
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.root = document.root
+        if str(self.root) not in sys.path:
+            sys.path.insert(0, str(self.root))
+        with document.at():
+            rest = dict(document.data)
+            parameters = Config.parse({"parameters": rest.pop("parameters", None)}).parameters
+            placeholders = Placeholders(parameters, document.environment, self.root)
+            if isinstance(services := rest.get("services"), Mapping):
+                rest["services"] = {name: _with_references(it) for name, it in services.items()}
+            config = Config.parse(placeholders.resolve(rest))
+            self.events_mapping = parameters.get(EVENTS_MAPPING) and placeholders.parameter(
+                EVENTS_MAPPING
+            )
+        self.services = config.services
+        self.rate_limiters = config.rate_limiter
+        self.messenger = config.messenger
+        self.buses = config.messenger.buses or {IMPLICIT_BUS: BusConfig()}
+        with self.at("default_bus"):
+            self.default_bus = self._default_bus()
+
+    def at(self, *path: Any) -> AbstractContextManager[None]:
+        """Locate errors at a key under `messenger:`."""
+        return self.document.at("messenger", *path)
+
+    def _default_bus(self) -> str:
+        name = self.messenger.default_bus
+        if name is None and len(self.buses) > 1:
+            raise ConfigError(
+                f"With several buses, set default_bus to one of: {', '.join(self.buses)}."
+            )
+        return require_known("bus", name or next(iter(self.buses)), self.buses)
+
+
+def require_known(kind: str, name: str, known: Collection[str]) -> str:
+    if name not in known:
+        raise ConfigError(f"There is no {kind} '{name}'. {suggest(name, known)}")
+    return name
+
+
+def _with_references(service: Any) -> Any:
+    if isinstance(service, Mapping) and "arguments" in service:
+        return {**service, "arguments": mark_references(service["arguments"])}
+    return service

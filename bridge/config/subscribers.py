@@ -1,0 +1,111 @@
+"""Finds the handlers and message classes that the configuration points to."""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from bridge.config.importing import import_object, modules_under
+from bridge.config.services import Services
+from bridge.errors import ConfigError
+from bridge.handlers.declaration import HandlerOptions
+from bridge.handlers.discovery import (
+    Handler,
+    declares_handlers,
+    handlers_of_class,
+    handlers_of_function,
+)
+from bridge.messages import is_message_class
+from bridge.serializer import MessageCatalog
+from bridge.text import suggest
+
+_HANDLER_TAG = "messenger.message_handler"
+
+
+class Subscribers:
+    def __init__(
+        self,
+        services: Services,
+        catalog: MessageCatalog,
+        bus_names: Collection[str],
+        transport_names: Collection[str],
+    ) -> None:
+        self._services = services
+        self._catalog = catalog
+        self._choices = {"bus": bus_names, "from_transport": transport_names}
+        self._seen: dict[int, object] = {}
+        self.handlers: list[Handler] = []
+
+    def add_service(self, name: str) -> None:
+        """A service that declares handlers, or is tagged as one, needs no other mention."""
+        owner, definition = self._services.type_of(name), self._services.definitions.get(name)
+        marks = list(_tag_marks(definition.tags, name)) if definition else []
+        if isinstance(owner, type) and (marks or declares_handlers(owner)):
+            title = name if id(owner) in self._seen else None
+            self._seen[id(owner)] = owner
+            self._keep(handlers_of_class(owner, self._services.provider(name), marks, title))
+
+    def add(self, entry: Any) -> None:
+        """A module, a package, a class, a function or an instance, or the dotted path of one."""
+        if isinstance(entry, str) and entry.removeprefix("@") in self._services:
+            name = entry.removeprefix("@")
+            owner = self._services.type_of(name) or type(self._services.get(name))
+            if self._is_new(owner):
+                self._keep(handlers_of_class(owner, self._services.provider(name)))
+            return
+        target = import_object(entry)
+        if isinstance(target, ModuleType):
+            for module in modules_under(target):
+                self._scan(module)
+        elif is_message_class(target):
+            self._catalog.add_family(target)
+        else:
+            self._add_handler(target)
+
+    def _scan(self, module: ModuleType) -> None:
+        for member in list(vars(module).values()):
+            is_own = getattr(member, "__module__", None) == module.__name__
+            if is_message_class(member) and "message_name" in vars(member):
+                self._catalog.add(member)
+            elif is_own and declares_handlers(member):
+                self._add_handler(member)
+
+    def _add_handler(self, target: Any) -> None:
+        if not self._is_new(target):
+            return
+        if isinstance(target, type):
+            self._keep(handlers_of_class(target, self._services.wire(target)))
+        elif inspect.isroutine(target):
+            self._keep(handlers_of_function(target))
+        else:
+            self._keep(handlers_of_class(type(target), lambda: target))
+
+    def _is_new(self, target: object) -> bool:
+        is_new = id(target) not in self._seen
+        self._seen[id(target)] = target
+        return is_new
+
+    def _keep(self, found: Iterator[Handler]) -> None:
+        handlers = list(found)
+        # Retries and the inbox know a handler by its name, so two must never share one.
+        taken = {handler.name for handler in self.handlers}
+        for handler in handlers:
+            name, number = handler.name, 1
+            while handler.name in taken:
+                number += 1
+                handler.name = f"{name}#{number}"
+            for option, known in self._choices.items():
+                if (value := getattr(handler.options, option)) and value not in known:
+                    raise ConfigError(
+                        f"The handler {name} sets {option} to '{value}', which does not exist. "
+                        + suggest(value, known)
+                    )
+            self._catalog.add_family(handler.message_class)
+        self.handlers += handlers
+
+
+def _tag_marks(tags: list[Any], service_name: str) -> Iterator[HandlerOptions]:
+    for tag in tags:
+        attributes = dict(tag) if isinstance(tag, Mapping) else {"name": tag}
+        if attributes.pop("name", None) == _HANDLER_TAG:
+            yield HandlerOptions.parse(attributes, f"The tag of {service_name}")

@@ -1,0 +1,147 @@
+"""Builds the `transports:` section, and checks how its entries refer to each other."""
+
+from bridge.config.loading import Settings, require_known
+from bridge.config.schema import RateConfig, RetryConfig, TransportConfig
+from bridge.config.services import Services
+from bridge.errors import ConfigError
+from bridge.routing.resolvers import RoutingKeyResolver
+from bridge.routing.sender import Sender
+from bridge.serializer import BusStampEnvelopeSerializer, Serializer
+from bridge.serializer.formats import SYMFONY_FORMAT
+from bridge.text import qualified_name
+from bridge.transports.base import TransportContext
+from bridge.transports.factory import create_transport
+from bridge.transports.in_memory import SyncTransport
+from bridge.worker.rate_limit import Rate
+from bridge.worker.retry import MultiplierRetryStrategy, RetryStrategy
+from bridge.worker.source import Source
+
+
+class TransportBuilder:
+    def __init__(
+        self, settings: Settings, services: Services, resolver: RoutingKeyResolver
+    ) -> None:
+        self._settings = settings
+        self._services = services
+        self._resolver = resolver
+        self._shared: dict[object, object] = {}
+        self._sources: dict[str, Source] = {}
+
+    def build(self) -> dict[str, Source]:
+        settings = self._settings
+        for name, config in settings.messenger.transports.items():
+            with settings.at("transports", name):
+                self._sources[name] = self._source(name, config)
+        if default := settings.messenger.failure_transport:
+            with settings.at("failure_transport"):
+                self._queue_holder(default)
+        for name, config in settings.messenger.transports.items():
+            source = self._sources[name]
+            with settings.at("transports", name, "failure_transport"):
+                self._link_failures(source, config.failure_transport or default)
+            with settings.at("transports", name, "outbox"):
+                self._link_outbox(source, config.outbox)
+        return self._sources
+
+    def _source(self, name: str, config: TransportConfig) -> Source:
+        settings = self._settings
+        context = TransportContext(
+            name, settings.root, settings.messenger.connections, self._shared
+        )
+        options = config.options | ({"unrouted": config.unrouted} if config.unrouted else {})
+        sender = Sender(
+            name,
+            create_transport(config.dsn, options, context),
+            self._serializer(name, config),
+            self._resolver,
+            peer_is_symfony=config.peer == "symfony",
+            requires_transaction=config.require_transaction,
+        )
+        with settings.at("transports", name, "retry_strategy"):
+            retry_strategy = self._retry_strategy(config.retry_strategy)
+        with settings.at("transports", name, "rate_limiter"):
+            rate = self._rate(config.rate_limiter)
+        ignores_unknown = config.unknown_messages == "ignore"
+        return Source(sender, retry_strategy, ignores_unknown=ignores_unknown, rate=rate)
+
+    def _serializer(self, name: str, config: TransportConfig) -> Serializer:
+        settings = self._settings
+        entry = config.serializer or settings.messenger.serializer.default_serializer
+        place = ("transports", name, "serializer") if config.serializer else ("serializer",)
+        with settings.at(*place):
+            if entry == "messenger.transport.native_php_serializer":
+                raise ConfigError(
+                    f"Only PHP reads that format. Use {SYMFONY_FORMAT} on both sides."
+                )
+            serializer: Serializer = self._services.find(entry)
+            _require_methods(serializer, "encode", "decode")
+        if config.bus:
+            serializer = BusStampEnvelopeSerializer(serializer, config.bus)
+        if isinstance(serializer, BusStampEnvelopeSerializer):
+            with settings.at("transports", name, "bus" if config.bus else "serializer"):
+                require_known("bus", serializer.bus_name, settings.buses)
+        return serializer
+
+    def _retry_strategy(self, config: RetryConfig) -> RetryStrategy:
+        if config.service is None:
+            return MultiplierRetryStrategy(**config.model_dump(exclude={"service"}))
+        if others := sorted(config.model_fields_set - {"service"}):
+            raise ConfigError(f"A service decides by itself, so remove {', '.join(others)}.")
+        strategy: RetryStrategy = self._services.find(config.service)
+        _require_methods(strategy, "is_retryable", "get_waiting_time")
+        return strategy
+
+    def _rate(self, entry: object) -> Rate | None:
+        if entry is None:
+            return None
+        named = self._settings.rate_limiters
+        if isinstance(entry, str):
+            config = named[require_known("rate limiter", entry, named)]
+        else:
+            config = RateConfig.parse(entry)
+        return Rate(config.limit, config.interval)
+
+    def _link_failures(self, source: Source, name: str | None) -> None:
+        if name is None or name == source.name:
+            return
+        failures = self._queue_holder(name)
+        ours, theirs = source.transport.topology, failures.transport.topology
+        shares_fanout = ours.exchange and ours.exchange == theirs.exchange
+        shares_fanout = shares_fanout and ours.exchange_type == "fanout"
+        if source.transport.address == failures.transport.address and (
+            shares_fanout or set(ours.queues) & set(theirs.queues)
+        ):
+            raise ConfigError(
+                f"The failure transport '{name}' shares a queue or exchange with '{source.name}', "
+                "so failures and new messages would mix. Give it `options: {queue_name: failed}`."
+            )
+        source.failure_sender = failures.sender
+
+    def _link_outbox(self, source: Source, name: str | None) -> None:
+        if name is None:
+            return
+        outbox = self._queue_holder(name)
+        if not hasattr(outbox.transport, "send_within"):
+            raise ConfigError(f"The outbox '{name}' must be an SQL transport.")
+        if self._settings.messenger.transports[name].outbox:
+            raise ConfigError(f"The outbox '{name}' cannot have an outbox itself. Remove that.")
+        if source.transport.address == outbox.transport.address and (
+            set(source.queues) & set(outbox.queues)
+        ):
+            raise ConfigError(
+                f"The outbox '{name}' shares its queue with '{source.name}'. "
+                "Give it `options: {queue_name: outbox}`."
+            )
+        source.sender.outbox, outbox.is_outbox = outbox.sender, True
+
+    def _queue_holder(self, name: str) -> Source:
+        source = self._sources[require_known("transport", name, self._sources)]
+        if not source.queues or isinstance(source.transport, SyncTransport):
+            raise ConfigError(f"The transport '{name}' has no queue to keep messages in.")
+        return source
+
+
+def _require_methods(service: object, *methods: str) -> None:
+    for method in methods:
+        if not callable(getattr(service, method, None)):
+            raise ConfigError(f"{qualified_name(service)} has no method {method}(). Add it.")

@@ -1,0 +1,228 @@
+"""The composition root: builds every part from the configuration, and connects them."""
+
+import inspect
+import os
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from bridge.bus import MessageBus
+from bridge.config.buses import ROUTING_KEY_MIDDLEWARE, BusBuilder
+from bridge.config.document import Document
+from bridge.config.loading import Settings, require_known
+from bridge.config.routes import build_router, map_events
+from bridge.config.services import Services
+from bridge.config.subscribers import Subscribers
+from bridge.config.transports import TransportBuilder
+from bridge.envelope import Envelope
+from bridge.errors import ConfigError
+from bridge.handlers.discovery import alternatives, type_hints
+from bridge.handlers.registry import HandlerRegistry
+from bridge.messages import NamedMessage
+from bridge.middleware.routing_key import RoutingKeyMiddleware
+from bridge.routing.resolvers import AppIdRoutingKeyResolver
+from bridge.serializer import BridgeSerializer, MessageCatalog, SymfonySerializer
+from bridge.serializer.formats import BRIDGE_FORMAT, SYMFONY_FORMAT
+from bridge.transports.base import Transport
+from bridge.transports.in_memory import SyncTransport
+from bridge.worker.events import Listener, WorkerEvent
+from bridge.worker.failures import Failures
+from bridge.worker.intake import Application
+from bridge.worker.settings import WorkerSettings
+from bridge.worker.source import Source
+from bridge.worker.worker import Worker
+
+_RESOLVER = "messenger.bridge.routing.app_id_routing_key_resolver"
+
+
+class Messenger:
+    """An application's buses and transports. Building one connects to nothing."""
+
+    def __init__(self, document: Document, container: Any = None) -> None:
+        self.settings = settings = Settings(document)
+        self.catalog = MessageCatalog()
+        self.buses = {name: MessageBus(name) for name in settings.buses}
+        self.services = Services(settings.services, container, document)
+        self._offer_built_in_services()
+        self.services.check()
+
+        map_events(settings, self.catalog)
+        self.handlers = self._find_handlers()
+        self.router = build_router(settings, self.catalog)
+        resolver = getattr(self.services.get(ROUTING_KEY_MIDDLEWARE), "resolver", None)
+        self.sources = TransportBuilder(
+            settings, self.services, resolver or self.services.get(_RESOLVER)
+        ).build()
+        self.failures = Failures(self.sources)
+
+        senders = {name: source.sender for name, source in self.sources.items()}
+        builder = BusBuilder(settings, self.services, self.router, senders)
+        for name, bus in self.buses.items():
+            builder.install(bus, self.handlers[name])
+        builder.require_transactions_for_inboxes(self.handlers)
+        self._databases = builder.databases.values()
+
+        self._listeners: list[tuple[type, Listener]] = []
+        for index, entry in enumerate(settings.messenger.listeners):
+            with settings.at("listeners", index):
+                self.listen(self.services.find(entry))
+        for name, consumer in settings.messenger.consumers.items():
+            with settings.at("consumers", name, "transports"):
+                self.queues_of(consumer.transports, consumer.queues)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], *, container: Any = None) -> Self:
+        """The providers of a dependency-injector `container` become `@services`."""
+        return cls(Document.from_file(Path(path)), container)
+
+    @classmethod
+    def from_dict(
+        cls, config: Mapping[str, Any], *, root: str | os.PathLike[str] = ".", container: Any = None
+    ) -> Self:
+        """Takes what the YAML file would hold. Objects may stand in for their dotted paths."""
+        return cls(Document.from_dict(config, Path(root)), container)
+
+    def bus(self, name: str | None = None) -> MessageBus:
+        return self.buses[require_known("bus", name or self.settings.default_bus, self.buses)]
+
+    def source(self, name: str) -> Source:
+        return self.sources[require_known("transport", name, self.sources)]
+
+    def transport(self, name: str) -> Transport:
+        return self.source(name).transport
+
+    def dispatch(self, message: NamedMessage | Envelope, *stamps: object) -> Envelope:
+        return self.bus().dispatch(message, *stamps)
+
+    def dispatch_many(self, messages: Iterable[NamedMessage | Envelope], *stamps: object) -> int:
+        return self.bus().dispatch_many(messages, *stamps)
+
+    async def dispatch_async(self, message: NamedMessage | Envelope, *stamps: object) -> Envelope:
+        return await self.bus().dispatch_async(message, *stamps)
+
+    def query(self, message: NamedMessage, *stamps: object) -> Any:
+        return self.bus().query(message, *stamps)
+
+    def listen(self, listener: Listener) -> Listener:
+        """Call the listener for the worker events that its parameter is annotated with."""
+        function = listener if inspect.isroutine(listener) else type(listener).__call__
+        hints = [hint for name, hint in type_hints(function).items() if name != "return"]
+        for kind in alternatives(hints[0]) if hints else [WorkerEvent]:
+            if inspect.iscoroutinefunction(function) or kind not in (
+                WorkerEvent,
+                *WorkerEvent.__subclasses__(),
+            ):
+                raise ConfigError(
+                    "A listener is a plain function of one event from bridge.worker.events."
+                )
+            self._listeners.append((kind, listener))
+        return listener
+
+    def consume(self, *transports: str | Iterable[str], **settings: Any) -> int:
+        """Run a worker in this thread until it stops. Returns how many messages it handled.
+
+        Earlier transports come first, and none means all. See `WorkerSettings` for the keywords.
+        """
+        return self.worker(*transports, **settings).run()
+
+    def worker(self, *transports: str | Iterable[str], **settings: Any) -> Worker:
+        """A worker to `run()` once. Another thread can `stop()` it."""
+        parsed = WorkerSettings(**settings)
+        names = [name for it in transports for name in ([it] if isinstance(it, str) else it)]
+        queues = self.queues_of(names or self.consumable, parsed.queues)
+        self.bus(parsed.bus)
+        for registry in self.handlers.values():
+            for handler in registry.all:
+                # A subscriber that cannot be built should stop the worker, not fail each message.
+                _ = handler.function
+        application = Application(
+            self.buses, self.settings.default_bus, self.handlers, self.sources
+        )
+        return Worker(application, queues, parsed, self._listeners, self.runtime_dir)
+
+    @property
+    def consumable(self) -> list[str]:
+        """Every transport with queues, except failure transports."""
+        failure_senders = {source.failure_sender for source in self.sources.values()}
+        return [
+            name
+            for name, source in self.sources.items()
+            if _has_queues(source)
+            and source.sender not in failure_senders
+            and name != self.settings.messenger.failure_transport
+        ]
+
+    @property
+    def runtime_dir(self) -> Path:
+        return self.settings.root / self.settings.messenger.runtime_dir
+
+    def queues_of(
+        self, transports: Iterable[str], only: Iterable[str] = ()
+    ) -> list[tuple[Source, str]]:
+        sources = [self.source(name) for name in dict.fromkeys(transports)]
+        if not sources:
+            raise ConfigError("No transport has a queue to consume. Add one under `transports:`.")
+        for source in sources:
+            if not _has_queues(source):
+                raise ConfigError(
+                    f"The transport '{source.name}' only sends, and has no queue to consume. "
+                    "Give it `queues:` under its options, or consume another."
+                )
+        queues = [(source, queue) for source in sources for queue in source.queues]
+        known = [queue for _, queue in queues]
+        wanted = [require_known("queue", name, known) for name in only]
+        return [pair for pair in queues if not wanted or pair[1] in wanted]
+
+    def setup_transports(self, *names: str) -> None:
+        """Create the exchanges, queues, bindings and tables of these transports, or of all."""
+        for name in names or self.sources:
+            self.transport(name).setup()
+            if self.settings.messenger.transports[name].inbox.enabled:
+                for _, _, inbox in self._databases:
+                    inbox.setup()
+
+    def close(self) -> None:
+        for source in self.sources.values():
+            source.sender.close()
+        for database, _, _ in self._databases:
+            database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _offer_built_in_services(self) -> None:
+        config, services = self.settings.messenger, self.services
+        field_names = config.serializer.symfony_serializer.context.field_names
+        services.offer(SYMFONY_FORMAT, lambda: SymfonySerializer(self.catalog, field_names))
+        services.offer(BRIDGE_FORMAT, lambda: BridgeSerializer(self.catalog, field_names))
+        services.offer(_RESOLVER, lambda: AppIdRoutingKeyResolver(config.routing_key_prefix))
+        services.offer(
+            ROUTING_KEY_MIDDLEWARE, lambda: RoutingKeyMiddleware(services.get(_RESOLVER))
+        )
+        for name in self.buses:
+            services.offer(name, partial(self.bus, name))
+        services.offer("messenger.default_bus", self.bus)
+        for instance in (self, self.bus(), self.catalog):
+            services.offer_by_type(instance)
+
+    def _find_handlers(self) -> dict[str, HandlerRegistry]:
+        settings = self.settings
+        found = Subscribers(self.services, self.catalog, self.buses, settings.messenger.transports)
+        for name in self.services.names:
+            with settings.document.at("services", name):
+                found.add_service(name)
+        for index, entry in enumerate(settings.messenger.subscribers):
+            with settings.at("subscribers", index):
+                found.add(entry)
+        return {
+            name: HandlerRegistry(h for h in found.handlers if h.options.bus in (None, name))
+            for name in self.buses
+        }
+
+
+def _has_queues(source: Source) -> bool:
+    return bool(source.queues) and not isinstance(source.transport, SyncTransport)

@@ -1,0 +1,1 @@
+"""Messages and database changes that succeed or fail together."""

@@ -1,0 +1,15 @@
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Broker:
+    """A broker to run the contract on."""
+
+    dsn: str
+    #: Stops and starts it, keeping its data. `RestartContract` needs it.
+    restart: Callable[[], None] | None = None
+    #: Added to the options of every transport, and of every queue.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    queue_options: Mapping[str, Any] = field(default_factory=dict)

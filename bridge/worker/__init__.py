@@ -1,0 +1,1 @@
+"""Consuming: takes messages from transports, runs their handlers, and settles each one."""

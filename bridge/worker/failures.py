@@ -1,0 +1,228 @@
+"""Lists, replays and removes parked messages, a chunk at a time."""
+
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from bridge import headers as names
+from bridge.errors import ConfigError
+from bridge.routing.copies import attempts_of, origin_of, replay_copy
+from bridge.routing.sender import Sender
+from bridge.serializer.formats import name_on_wire
+from bridge.text import suggest
+from bridge.transports.base import Delivery, Packet
+from bridge.worker.source import Source
+
+_CHUNK = 200
+
+
+class Place(NamedTuple):
+    """A queue that holds parked messages."""
+
+    sender: Sender
+    queue: str
+    is_unrouted: bool = False
+
+
+@dataclass(eq=False)
+class StoredMessage:
+    """A message in any queue, described from its bytes and headers alone."""
+
+    delivery: Delivery
+
+    @cached_property
+    def id(self) -> str:
+        delivery = self.delivery
+        if names.FAILURE_ID in delivery.headers:
+            return str(delivery.headers[names.FAILURE_ID])
+        if isinstance(delivery.receipt, int):
+            return str(delivery.receipt)
+        content = delivery.body + repr(sorted(delivery.headers.items(), key=repr)).encode()
+        return hashlib.sha256(content).hexdigest()[:12]
+
+    @cached_property
+    def name(self) -> str | None:
+        return name_on_wire(self.delivery.body, self.delivery.headers)
+
+    @cached_property
+    def error(self) -> str | None:
+        kind, text = (
+            names.stamp_field(self.delivery.headers, names.ERROR_DETAILS_STAMP, field)
+            for field in ("exceptionClass", "exceptionMessage")
+        )
+        return f"{str(kind).rpartition('.')[2]}: {text}".removesuffix(": ") if kind else None
+
+    @property
+    def origin(self) -> str | None:
+        return origin_of(self.delivery.headers)
+
+    @property
+    def state(self) -> str:
+        if self.origin:
+            return "failed"
+        is_retry = self.delivery.state != "in progress" and names.retry_count(self.delivery.headers)
+        return "retrying" if is_retry else self.delivery.state
+
+    def as_dict(self, known_classes: Mapping[str, Any]) -> dict[str, Any]:
+        headers, known = self.delivery.headers, known_classes.get(self.name or "")
+        return {
+            "id": self.id,
+            "name": known.message_name if known else self.name,
+            "state": self.state,
+            "attempts": attempts_of(headers),
+            "error": self.error,
+            "failed_at": headers.get(names.FAILED_AT),
+            "transport": self.origin,
+            "queue": headers.get(names.FAILED_QUEUE, self.delivery.queue),
+            "routing_key": headers.get(names.ROUTING_KEY),
+            "message_id": headers.get(names.MESSAGE_ID),
+            "body": self.delivery.body.decode(errors="backslashreplace"),
+            "traceback": headers.get(names.TRACEBACK),
+        }
+
+
+@dataclass(frozen=True)
+class Selection:
+    ids: Collection[str] = ()
+    transport: str | None = None
+    #: Patterns, of which the message's name must match one.
+    names: Collection[str] = ()
+    #: Text that the error must contain, in any case.
+    error: str | None = None
+
+    def matches(self, message: StoredMessage) -> bool:
+        return (
+            (not self.ids or message.id in self.ids)
+            and (not self.names or any(fnmatchcase(message.name or "", n) for n in self.names))
+            and (not self.error or self.error.casefold() in (message.error or "").casefold())
+        )
+
+
+#: A message, and why it was left in place, if it was.
+Outcome = tuple[StoredMessage, str | None]
+Approve = Callable[[StoredMessage], bool] | None
+
+
+class Chunk(NamedTuple):
+    place: Place
+    messages: Sequence[StoredMessage]
+    remove: Callable[[Sequence[Delivery]], None]
+
+
+class Failures:
+    def __init__(self, sources: Mapping[str, Source]) -> None:
+        self._sources = sources
+
+    def places(self, transport: str | None = None) -> list[Place]:
+        """Unrouted messages belong to every publisher on an exchange, so they must be asked for."""
+        if transport is None:
+            sources = list(self._sources.values())
+        elif transport in self._sources:
+            sources = [self._sources[transport]]
+        else:
+            raise ConfigError(
+                f"There is no transport '{transport}'. {suggest(transport, self._sources)}"
+            )
+        places = [
+            Place(*place)
+            for source in sources
+            for queue in source.queues
+            for place in source.parking_places(queue)
+        ]
+        if transport:
+            source, topology = sources[0], sources[0].transport.topology
+            if self._is_failure_transport(source):
+                places.insert(0, Place(source.sender, source.queues[0]))
+            if topology.exchange:
+                places.append(Place(source.sender, topology.unrouted_queue, is_unrouted=True))
+        return list({(p.sender.transport.address, p.queue): p for p in places}.values())
+
+    def find(self, selection: Selection) -> Generator[StoredMessage, None, None]:
+        for _, chunk, _ in self._chunks(selection, 1, None):
+            yield from chunk
+
+    def remove(
+        self, selection: Selection, approve: Approve = None, per_second: float | None = None
+    ) -> Iterator[Outcome]:
+        for _, chunk, remove in self._paced(selection, approve, per_second):
+            remove([message.delivery for message in chunk])
+            yield from ((message, None) for message in chunk)
+
+    def retry(
+        self, selection: Selection, approve: Approve = None, per_second: float | None = None
+    ) -> Iterator[Outcome]:
+        """Each goes back to the queue that failed it, and is removed once that is confirmed."""
+        for place, chunk, remove in self._paced(selection, approve, per_second):
+            problems = self._replay(place, chunk)
+            if replayed := [message.delivery for message in chunk if message not in problems]:
+                remove(replayed)
+            yield from ((message, problems.get(message)) for message in chunk)
+
+    def _paced(
+        self, selection: Selection, approve: Approve, per_second: float | None
+    ) -> Iterator[Chunk]:
+        size = max(min(int(per_second / 10), _CHUNK), 1) if per_second else _CHUNK
+        next_at = 0.0
+        # Someone who is asked about each message expects each answer to take effect.
+        for chunk in self._chunks(selection, 1 if approve else size, approve):
+            if per_second:
+                time.sleep(max(next_at - time.monotonic(), 0))
+                next_at = time.monotonic() + len(chunk.messages) / per_second
+            yield chunk
+
+    def _replay(self, place: Place, chunk: Sequence[StoredMessage]) -> dict[StoredMessage, str]:
+        problems = {}
+        copies: defaultdict[Sender, dict[Packet, StoredMessage]] = defaultdict(dict)
+        for message in chunk:
+            try:
+                sender, queue = (place.sender, None) if place.is_unrouted else self._home(message)
+                copies[sender][replay_copy(message.delivery, queue)] = message
+            except LookupError as error:
+                problems[message] = str(error)
+        for sender, messages in copies.items():
+            for packet in sender.transport.send([*messages]):
+                problems[messages[packet]] = "still no queue binds its routing key"
+        return problems
+
+    def _home(self, message: StoredMessage) -> tuple[Sender, str]:
+        headers, source = message.delivery.headers, self._sources.get(message.origin or "")
+        if source is None:
+            raise LookupError(f"it failed on '{message.origin}', which is no transport of ours")
+        queue = headers.get(names.FAILED_QUEUE)
+        if queue is None:
+            # PHP parked it. Its retries on AMQP leave the queue's name as the routing key.
+            queue = source.queues[0] if len(source.queues) == 1 else headers.get(names.ROUTING_KEY)
+        if queue not in source.queues:
+            raise LookupError(f"it failed in '{queue}', which is no queue of '{source.name}'")
+        return source.sender, str(queue)
+
+    def _chunks(self, selection: Selection, size: int, approve: Approve) -> Iterator[Chunk]:
+        missing = set(selection.ids)
+        for place in self.places(selection.transport):
+            with place.sender.transport.browse(place.queue) as listing:
+                chunk = []
+                for message in map(StoredMessage, listing.messages):
+                    if selection.matches(message) and self._belongs(message, place, selection):
+                        missing.discard(message.id)
+                        chunk += [message] if approve is None or approve(message) else []
+                    if len(chunk) == size:
+                        yield Chunk(place, chunk, listing.remove)
+                        chunk = []
+                    if selection.ids and not missing:
+                        break
+                if chunk:
+                    yield Chunk(place, chunk, listing.remove)
+            if selection.ids and not missing:
+                return
+
+    def _belongs(self, message: StoredMessage, place: Place, selection: Selection) -> bool:
+        """A failure transport is shared, so a transport's name selects only its own there."""
+        return selection.transport in (None, place.sender.name, message.origin)
+
+    def _is_failure_transport(self, source: Source) -> bool:
+        return any(other.failure_sender is source.sender for other in self._sources.values())

@@ -1,0 +1,110 @@
+"""The thread that watches the clock while handlers run: limits, stop requests, health files."""
+
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from bridge.worker.feeder import Feeder
+from bridge.worker.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+_TICK = 0.1
+_STOP_FILE = "stop-workers"
+
+
+def request_stop(runtime_dir: Path) -> None:
+    """Ask the workers that are running now to stop. Later ones are not affected."""
+    runtime_dir.mkdir(parents=True, exist_ok=True)
+    draft = runtime_dir / f"{_STOP_FILE}.{secrets.token_hex(8)}"
+    draft.write_text(draft.name)
+    draft.replace(runtime_dir / _STOP_FILE)
+
+
+def write_health(folder: Path, *, is_ready: bool) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "alive").touch()
+    if is_ready:
+        (folder / "ready").touch()
+    else:
+        (folder / "ready").unlink(missing_ok=True)
+
+
+class Monitor:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        runtime_dir: Path,
+        feeders: Sequence[Feeder],
+        stop: Callable[[str], None],
+    ) -> None:
+        self._settings = settings
+        self._stop_file = runtime_dir / _STOP_FILE
+        self._feeders = feeders
+        self._stop = stop
+        self._known_request = self._stop_request()
+        #: For each thread in a sync handler that has a limit: (deadline, handler, limit).
+        self._deadlines: dict[object, tuple[float, str, float]] = {}
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
+
+    def start(self) -> None:
+        self._report_health()
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._report_health()
+
+    def guard(self, function: Callable[..., Any], name: str, seconds: float) -> Callable[..., Any]:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            self._deadlines[guarded] = (time.monotonic() + seconds, name, seconds)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                del self._deadlines[guarded]
+
+        return guarded
+
+    def _run(self) -> None:
+        started = checked_files_at = time.monotonic()
+        while not self._closing.wait(_TICK):
+            now = time.monotonic()
+            for deadline, name, seconds in list(self._deadlines.values()):
+                if now > deadline:
+                    self._end_process(name, seconds)
+            if self._settings.time_limit and now - started >= self._settings.time_limit:
+                self._stop("the time limit was reached")
+            if now - checked_files_at >= 0.5:
+                checked_files_at = now
+                if self._stop_request() not in (None, self._known_request):
+                    self._stop("stop-workers was run")
+                with suppress(OSError):  # The probe then fails, which is the right report.
+                    self._report_health()
+
+    def _stop_request(self) -> bytes | None:
+        try:
+            return self._stop_file.read_bytes()
+        except OSError:
+            return None
+
+    def _report_health(self) -> None:
+        if self._settings.health_dir:
+            is_connected = all(feeder.is_connected for feeder in self._feeders)
+            is_ready = is_connected and not self._closing.is_set()
+            write_health(self._settings.health_dir, is_ready=is_ready)
+
+    def _end_process(self, name: str, seconds: float) -> None:
+        """Python cannot interrupt a thread. The message counts a crash, and comes back."""
+        logger.critical("%s has run past its limit of %g s. Ending the process.", name, seconds)
+        for feeder in self._feeders:
+            feeder.close(timeout=5)
+        logging.shutdown()
+        os._exit(1)

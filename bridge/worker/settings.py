@@ -1,0 +1,37 @@
+"""What one run of a worker is asked to do."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bridge.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    #: Stop after this many messages, failed ones included.
+    limit: int | None = None
+    until_empty: bool = False
+    #: Run the handlers on what is queued now, and then stop. Nothing is consumed or copied.
+    no_ack: bool = False
+    concurrency: int = 1
+    #: Consume only these queues of the transports.
+    queues: Sequence[str] = ()
+    #: Handle everything on this bus.
+    bus: str | None = None
+    #: Seconds.
+    time_limit: float | None = None
+    #: Bytes of resident memory.
+    memory_limit: int | None = None
+    failure_limit: int | None = None
+    #: Seconds, for handlers that set no `timeout`.
+    handler_timeout: float | None = None
+    #: Where to keep the files `alive` and `ready`.
+    health_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        limits = ("limit", "time_limit", "memory_limit", "failure_limit", "handler_timeout")
+        for name in ("concurrency", *limits):
+            value = getattr(self, name)
+            if value is not None and not value > 0:
+                raise ConfigError(f"The {name.replace('_', ' ')} must be above 0, not {value!r}.")

@@ -1,0 +1,325 @@
+"""Throwaway servers on loopback, for the tests and the benchmarks."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+INSTALL_SCRIPT = "scripts/install-servers.sh"
+CONDA_PREFIX = Path(os.environ.get("MESSENGER_SERVERS", "/opt/messenger-servers"))
+
+
+class NotInstalled(Exception):
+    pass
+
+
+def free_port():
+    """From below the range of outgoing ports, so that no client takes it during a restart."""
+    while True:
+        port = 15000 + int.from_bytes(os.urandom(2)) % 15000
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def program(*candidates):
+    for candidate in candidates:
+        if found := shutil.which(candidate):
+            return found
+    raise NotInstalled(f"{Path(candidates[0]).name} is not installed: run {INSTALL_SCRIPT}")
+
+
+class Server:
+    stop_signal = signal.SIGTERM
+    user = None
+
+    def __init__(self):
+        self.port = free_port()
+        self.process = None
+
+    def __enter__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="messenger-server-"))
+        try:
+            self.prepare()
+            self.start()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def prepare(self):
+        pass
+
+    def environment(self):
+        return {}
+
+    def is_up(self):
+        socket.create_connection(("127.0.0.1", self.port), timeout=1).close()
+        return True
+
+    def spawn(self, command):
+        with (self.folder / "output.log").open("ab") as log:
+            return subprocess.Popen(
+                [str(part) for part in command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.folder,
+                env=os.environ | self.environment(),
+                user=self.user,
+            )
+
+    def start(self):
+        self.process = self.spawn(self.command())
+        deadline = time.monotonic() + 120
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(Exception):
+                if self.is_up():
+                    return
+            time.sleep(0.1)
+        raise RuntimeError((self.folder / "output.log").read_text(errors="replace")[-3000:])
+
+    def stop(self):
+        self.process.send_signal(self.stop_signal)
+        self.process.wait(90)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def signal_all(self, number):
+        """Signal the process that we started, and its descendants."""
+        if self.process and self.process.poll() is None:
+            root = psutil.Process(self.process.pid)
+            for process in [*root.children(recursive=True), root]:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+
+    def kill(self):
+        self.signal_all(signal.SIGKILL)
+        if self.process:
+            self.process.wait()
+
+
+class RabbitMq(Server):
+    """Debian's RabbitMQ 3.10. It also listens for TLS, with a certificate for `localhost`."""
+
+    script = "/usr/lib/rabbitmq/bin/rabbitmq-server"
+    programs = "/usr/bin"
+    epmd = None
+
+    @property
+    def dsn(self):
+        return f"amqp://guest:guest@127.0.0.1:{self.port}"
+
+    def prepare(self):
+        import trustme
+
+        program(self.script)
+        self.tls_port, self.dist_port, self.epmd_port = free_port(), free_port(), free_port()
+        authority = trustme.CA()
+        self.authority = self.folder / "ca.pem"
+        authority.cert_pem.write_to_path(self.authority)
+        certificate = authority.issue_cert("localhost")
+        certificate.cert_chain_pems[0].write_to_path(self.folder / "cert.pem")
+        certificate.private_key_pem.write_to_path(self.folder / "key.pem")
+        (self.folder / "plugins").write_text("[].")
+        (self.folder / "rabbitmq.conf").write_text(
+            f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+            f"listeners.ssl.1 = 127.0.0.1:{self.tls_port}\n"
+            f"ssl_options.certfile = {self.folder}/cert.pem\n"
+            f"ssl_options.keyfile = {self.folder}/key.pem\n"
+            "ssl_options.verify = verify_none\n"
+            "distribution.listener.interface = 127.0.0.1\n"
+        )
+        self.epmd = self.spawn([f"{self.programs}/epmd", "-address", "127.0.0.1"])
+
+    def environment(self):
+        return {
+            "HOME": str(self.folder),
+            "PATH": f"{self.programs}:{os.environ['PATH']}",
+            "ERL_EPMD_PORT": str(self.epmd_port),
+            "RABBITMQ_NODENAME": "test@localhost",
+            "RABBITMQ_DIST_PORT": str(self.dist_port),
+            "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
+            "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),
+            "RABBITMQ_LOG_BASE": str(self.folder),
+            "RABBITMQ_ENABLED_PLUGINS_FILE": str(self.folder / "plugins"),
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": "+sbwt none +sbwtdcpu none +sbwtdio none",
+        }
+
+    def command(self):
+        return [self.script]
+
+    def is_up(self):
+        with self.connect():
+            return True
+
+    def connect(self):
+        import amqp
+
+        return amqp.Connection(f"127.0.0.1:{self.port}", connect_timeout=5)
+
+    def control(self, *arguments):
+        command = [Path(self.script).with_name("rabbitmqctl"), *arguments]
+        environment = os.environ | self.environment()
+        return subprocess.check_output(command, env=environment, text=True, timeout=60)
+
+    def __exit__(self, *exception):
+        super().__exit__()
+        if self.epmd:
+            self.epmd.kill()
+            self.epmd.wait()
+
+
+class RabbitMq4(RabbitMq):
+    script = str(CONDA_PREFIX / "rabbitmq4/lib/rabbitmq/sbin/rabbitmq-server")
+    programs = str(CONDA_PREFIX / "rabbitmq4/bin")
+
+
+class Redis(Server):
+    def __init__(self, *arguments):
+        super().__init__()
+        self.arguments = arguments
+
+    @property
+    def dsn(self):
+        return f"redis://127.0.0.1:{self.port}"
+
+    def command(self):
+        settings = ["--bind", "127.0.0.1", "--port", self.port, "--appendonly", "yes"]
+        return [program("redis-server"), *settings, "--save", "", *self.arguments]
+
+    def connect(self):
+        import redis
+
+        return redis.Redis("127.0.0.1", self.port, retry=None)
+
+    def is_up(self):
+        with socket.create_connection(("127.0.0.1", self.port), timeout=1) as connection:
+            connection.sendall(b"PING\r\n")
+            return connection.recv(100).startswith((b"+PONG", b"-NOAUTH"))
+
+
+class Sentinel(Redis):
+    def __init__(self, primary):
+        super().__init__()
+        self.primary = primary
+
+    def prepare(self):
+        (self.folder / "sentinel.conf").write_text(
+            f"bind 127.0.0.1\nport {self.port}\n"
+            f"sentinel monitor main 127.0.0.1 {self.primary.port} 1\n"
+            "sentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 3000\n"
+        )
+
+    def command(self):
+        return [program("redis-server"), self.folder / "sentinel.conf", "--sentinel"]
+
+
+class Postgres(Server):
+    stop_signal = signal.SIGINT
+    user = "postgres" if os.geteuid() == 0 else None
+
+    @property
+    def dsn(self):
+        return f"postgresql://app@127.0.0.1:{self.port}/postgres"
+
+    def prepare(self):
+        debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+        initdb = program("initdb", *debian)
+        self.programs = Path(initdb).resolve().parent
+        if self.user:
+            shutil.chown(self.folder, self.user)
+        self.spawn([initdb, "-A", "trust", "-U", "app", "-E", "UTF8", "-N", "data"]).wait()
+
+    def command(self):
+        # A zone far from UTC, so that any use of local time shows.
+        listening = ["-h", "127.0.0.1", "-p", self.port, "-k", self.folder]
+        return [self.programs / "postgres", "-D", "data", *listening, "-c", "timezone=Asia/Tokyo"]
+
+    def is_up(self):
+        import psycopg
+
+        psycopg.connect(self.dsn).close()
+        return True
+
+
+class MariaDb(Server):
+    @property
+    def dsn(self):
+        return f"mysql://root@127.0.0.1:{self.port}/test"
+
+    @property
+    def settings(self):
+        as_root = ["--user=root"] if os.geteuid() == 0 else []
+        return [
+            "--no-defaults",
+            f"--datadir={self.folder}/data",
+            f"--tmpdir={self.folder}",
+            *as_root,
+        ]
+
+    def prepare(self):
+        install = program("mariadb-install-db")
+        self.spawn([install, *self.settings, "--auth-root-authentication-method=normal"]).wait()
+
+    def command(self):
+        return [
+            *(program("mariadbd", "/usr/sbin/mariadbd"), *self.settings),
+            *("--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/socket"),
+            "--default-time-zone=+09:00",
+        ]
+
+    def is_up(self):
+        import pymysql
+
+        pymysql.connect(host="127.0.0.1", port=self.port, user="root").close()
+        return True
+
+
+class MongoDb(Server):
+    @property
+    def dsn(self):
+        return f"mongodb://127.0.0.1:{self.port}/test"
+
+    def command(self):
+        mongod = program(CONDA_PREFIX / "mongodb/bin/mongod", "mongod")
+        listening = ["--bind_ip", "127.0.0.1", "--port", self.port, "--nounixsocket"]
+        return [mongod, *listening, "--dbpath", self.folder]
+
+
+class Beanstalkd(Server):
+    def __init__(self, max_job_bytes=8_000_000):
+        super().__init__()
+        self.max_job_bytes = max_job_bytes
+
+    @property
+    def dsn(self):
+        return f"beanstalkd://127.0.0.1:{self.port}"
+
+    def command(self):
+        listening = ["-l", "127.0.0.1", "-p", self.port]
+        return [program("beanstalkd"), *listening, "-b", self.folder, "-z", self.max_job_bytes]
+
+
+SERVERS = {
+    "rabbitmq": RabbitMq,
+    "rabbitmq4": RabbitMq4,
+    "redis": Redis,
+    "postgresql": Postgres,
+    "mysql": MariaDb,
+    "mongodb": MongoDb,
+    "beanstalkd": Beanstalkd,
+}
