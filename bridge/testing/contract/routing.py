@@ -148,12 +148,12 @@ class SharedRoutingContract:
         after.setup_transports()
 
         assert after.transport("in").prune() == [(rig.name("in"), "old")]
+        assert after.transport("in").prune() == []
         after.dispatch(Probe(1), RoutingKeyStamp("old"))
         after.dispatch(Probe(2), RoutingKeyStamp("kept"))
         before.consume(until_empty=True)
 
         assert _handled(rig) == [(1, "foreign"), (2, "in")]
-        assert after.transport("in").prune() == []
 
     def test_with_auto_setup_off_only_setup_declares(self, rig: Rig) -> None:
         messenger = rig.open({"work": rig.exchange({"work": ["#"]}, auto_setup=False)})

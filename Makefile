@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench
+
+demo: .venv/base
+	$(BIN)/python examples/demo.py
+
+test: .venv/dev
+	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/dev .venv/bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/base: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+.venv/dev .venv/bench: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[$(@F)]'
+	@touch $@

@@ -1,0 +1,1 @@
+"""Issues an invoice for each order."""

@@ -1,0 +1,1 @@
+"""Takes orders, and hears back about their invoices."""
