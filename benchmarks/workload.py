@@ -1,6 +1,7 @@
 """The event that every contender handles, and the stopwatch in its handler."""
 
 import os
+import sys
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -45,7 +46,8 @@ class Stopwatch:
         self.started = self.started or time.perf_counter()
         self.missing.discard(order.order_id)
         if not self.missing:
-            print(time.perf_counter() - self.started, flush=True)
+            # Dramatiq turns sys.stdout into its log.
+            print(time.perf_counter() - self.started, file=sys.__stdout__, flush=True)
 
 
 stopwatch = Stopwatch()

@@ -64,16 +64,10 @@ def for_checking(schema: Any) -> Any:
             return {**node["schema"], "ref": node["ref"]} if "ref" in node else node["schema"]
         for _, field in _fields(node):
             field.pop("validation_alias", None)
-        if node["type"] == "enum":
+        if node["type"] == "function-after" and node["schema"]["type"] == "enum":
             # A model with `use_enum_values` holds the bare value.
-            values = core_schema.literal_schema([member.value for member in node["members"]])
-            ref = node.pop("ref", None)
-            return core_schema.union_schema(
-                [node, values],
-                ref=ref,
-                custom_error_type="enum",
-                custom_error_context={"expected": node["cls"].__name__},
-            )
+            members = node["schema"]["members"]
+            return core_schema.literal_schema([*members, *(member.value for member in members)])
         if node["type"] in ("dataclass", "model"):
             node["revalidate_instances"] = "always"
             node.pop("post_init", None)

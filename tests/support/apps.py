@@ -1,0 +1,48 @@
+"""Small applications for tests that need no process of their own."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from bridge import Messenger, NamedMessage
+from bridge.worker.failures import Selection, StoredMessage
+
+QUICK = {"dsn": "in-memory://", "retry_strategy": {"delay": 1}}
+
+
+@dataclass(frozen=True)
+class Ping(NamedMessage):
+    message_name = "test.ping"
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Pong(NamedMessage):
+    message_name = "test.pong"
+    number: int = 0
+
+
+def on(*brokers):
+    """Run a test on each of these brokers."""
+    return pytest.mark.parametrize("broker", brokers, indirect=True)
+
+
+def local(*subscribers, services=None, **settings):
+    config = {"services": services, "messenger": {"subscribers": list(subscribers), **settings}}
+    return Messenger.from_dict(config)
+
+
+def queued(*subscribers, transport=None, **settings):
+    """Every message goes through one in-memory queue, named work."""
+    defaults = {"transports": {"work": QUICK | (transport or {})}, "routing": {"*": "work"}}
+    return local(*subscribers, **defaults | settings)
+
+
+def stored(messenger, transport="work", queue=None):
+    source = messenger.source(transport)
+    with source.transport.browse(queue or source.queues[0]) as listing:
+        return list(listing.messages)
+
+
+def failures(messenger, **selection) -> list[StoredMessage]:
+    return list(messenger.failures.find(Selection(**selection)))

@@ -1,0 +1,41 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.apps import on
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    finished = subprocess.run(
+        command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished.stdout
+
+
+@on("sqlite", "rabbitmq")
+def test_the_demo_runs_with_only_the_dsn_changed(broker):
+    output = python("examples/demo.py", MESSENGER_TRANSPORT_DSN=broker.dsn)
+
+    assert "Order 1 has invoice INV-0001" in output
+    assert "retry 1" in output
+    assert "Mailed the receipt of order 2" in output
+    assert re.search(r"shop.order.placed +billing +1 .* we do not invoice in XYZ", output)
+
+
+@pytest.mark.parametrize("command", ["debug", "stats", "lint"])
+def test_the_starting_configuration_works(command):
+    assert python("-m", "bridge", command)
+
+
+def test_lint_names_what_only_unhandled_keeps_local():
+    output = python("-m", "bridge", "-c", "examples/shop/messenger.yaml", "lint")
+
+    assert "shop.receipt.requested stays local" in output

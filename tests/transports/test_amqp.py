@@ -1,0 +1,189 @@
+import signal
+import struct
+
+import amqp
+import pytest
+
+from bridge import TransportError
+from bridge.errors import TransportMisconfigured
+from bridge.stamps import DelayStamp, HeadersStamp, PriorityStamp
+from bridge.testing.probe import Probe
+from bridge.testing.rig import take, wait_until
+from bridge.transports import Packet
+from tests.support.apps import failures
+from tests.support.servers import free_port
+
+
+class TestRabbitMq:
+    broker_name = "rabbitmq"
+
+    @pytest.fixture
+    def server(self, servers):
+        return servers(self.broker_name)
+
+    @pytest.fixture
+    def channel(self, server):
+        with server.connect() as connection:
+            yield connection.channel()
+
+    def test_tls_checks_the_authority_and_the_host_name(self, rig, server):
+        def through(host, **options):
+            dsn = f"amqps://{host}:{server.tls_port}"
+            return rig.open({"work": rig.queue("work", **options) | {"dsn": dsn}})
+
+        trusted = through("localhost", cacert=str(server.authority))
+        trusted.dispatch(Probe(1, "x" * 300_000))
+        assert trusted.consume(until_empty=True) == 1
+        with pytest.raises(TransportMisconfigured, match="mismatch"):
+            through("127.0.0.1", cacert=str(server.authority)).dispatch(Probe(2))
+        with pytest.raises(TransportMisconfigured, match="certificate verify failed"):
+            through("localhost").dispatch(Probe(3))
+
+    def test_a_wrong_password_stops_the_worker(self, rig, server):
+        rig.open({"work": f"amqp://guest:hunter2@127.0.0.1:{server.port}"})
+
+        finished = rig.run("consume")
+
+        assert (finished.returncode, "ACCESS_REFUSED" in finished.stderr) == (1, True)
+        assert "hunter2" not in finished.stderr
+
+    def test_the_next_host_is_tried(self, rig, server):
+        dsn = f"amqp://guest:guest@127.0.0.1:{free_port()},127.0.0.1:{server.port}/%2f"
+        messenger = rig.open({"work": rig.queue("work") | {"dsn": dsn}})
+
+        messenger.dispatch(Probe(1))
+
+        assert messenger.consume(until_empty=True) == 1
+
+    def test_a_send_to_a_frozen_broker_ends_and_the_next_one_arrives(self, rig, server):
+        messenger = rig.open({"work": rig.queue("work", confirm_timeout=2)})
+        messenger.dispatch(Probe(1))
+
+        server.signal_all(signal.SIGSTOP)
+        try:
+            with pytest.raises(TransportError, match="did not answer"):
+                messenger.dispatch(Probe(2))
+        finally:
+            server.signal_all(signal.SIGCONT)
+        messenger.dispatch(Probe(3))
+        messenger.consume(until_empty=True)
+
+        assert {1, 3} <= set(rig.numbers())
+
+    def test_a_refused_message_raises(self, rig):
+        full = {"arguments": {"x-max-length": "1", "x-overflow": "reject-publish"}}
+        transport = rig.queue("work")
+        transport["options"]["queues"] = {rig.name("work"): full}
+        messenger = rig.open({"work": transport})
+        messenger.dispatch(Probe(1))
+
+        with pytest.raises(TransportError, match="refused"):
+            messenger.dispatch(Probe(2))
+
+    def test_a_deleted_queue_is_declared_again(self, rig, channel):
+        messenger = rig.open({"work": rig.queue("work")})
+        messenger.dispatch(Probe(1))
+        worker = rig.start("consume")
+        wait_until(rig.numbers)
+
+        channel.queue_delete(rig.name("work"))
+        messenger.dispatch(Probe(2))
+
+        wait_until(lambda: 2 in rig.numbers())
+        assert worker.poll() is None
+
+    def test_higher_priorities_come_first(self, rig):
+        transport = rig.queue("work")
+        transport["options"]["queues"] = {rig.name("work"): {"arguments": {"x-max-priority": 9}}}
+        messenger = rig.open({"work": transport})
+        for priority in (1, 9, 5):
+            messenger.dispatch(Probe(priority), PriorityStamp(priority))
+
+        messenger.consume(until_empty=True)
+
+        assert rig.numbers() == [9, 5, 1]
+
+    def test_a_headers_exchange_routes_by_headers(self, rig):
+        transport = rig.exchange({"pl": [], "de": []}, "headers")
+        for name, queue in transport["options"]["queues"].items():
+            queue["binding_arguments"] = {"x-match": "all", "country": name[-2:]}
+        messenger = rig.open({"work": transport})
+
+        messenger.dispatch(Probe(1), HeadersStamp({"country": "pl"}))
+        messenger.dispatch(Probe(2), HeadersStamp({"country": "de"}), DelayStamp(60))
+        messenger.consume(limit=2)
+
+        assert sorted((e["number"], e["queue"][-2:]) for e in rig.entries()) == [
+            (1, "pl"),
+            (2, "de"),
+        ]
+
+    def test_the_longest_delay_is_accepted(self, rig):
+        messenger = rig.open({"work": rig.queue("work")})
+
+        messenger.dispatch(Probe(1), DelayStamp(366 * 86_400_000))
+
+        assert messenger.transport("work").count(f"delays.{50 << 29}ms").ready >= 1
+
+    def test_with_auto_setup_off_nothing_is_declared(self, rig, channel):
+        delay = {"exchange_name": rig.name("delays")}
+        messenger = rig.open({"work": rig.queue("work", auto_setup=False, delay=delay)})
+
+        with pytest.raises(TransportMisconfigured):
+            messenger.dispatch(Probe(1), DelayStamp(100))
+
+        for name in (rig.name("work"), rig.name("delays.100ms")):
+            with pytest.raises(amqp.NotFound):
+                channel.queue_declare(name, passive=True)
+
+    def test_a_retry_keeps_properties_and_reaches_no_carbon_copy(self, rig, channel):
+        messenger = rig.open({"work": rig.queue("work"), "other": rig.queue("other")})
+        messenger.setup_transports()
+        headers = {"type": "probe.sent", "CC": [rig.name("other")], "big": "x" * 120_000}
+        body = b'{"number":1,"failures":9}'
+        message = amqp.Message(body, application_headers=headers, correlation_id="c", app_id="a")
+        channel.basic_publish(message, rig.name("work"))
+        wait_until(lambda: messenger.transport("work").count(rig.name("work")).ready)
+
+        messenger.consume("work", limit=4)
+
+        [parked] = failures(messenger)
+        assert parked.delivery.body == body
+        assert parked.delivery.headers["X-Amqp-Correlation-Id"] == "c"
+        assert len(parked.delivery.headers["big"]) == 120_000
+        assert "x-death" not in parked.delivery.headers
+        assert messenger.transport("other").count(rig.name("other")).ready == 0
+
+    def test_properties_that_the_driver_cannot_read_are_parked(self, rig, channel):
+        class FarFuture(amqp.Message):
+            def _serialize_properties(self):
+                table = b"\x01tT" + struct.pack(">Q", 2**62)
+                return struct.pack(">HI", 0x2000, len(table)) + table
+
+        messenger = rig.open({"work": rig.queue("work")})
+        messenger.setup_transports()
+        channel.basic_publish(FarFuture(b"body"), rig.name("work"))
+
+        messenger.consume(limit=1)
+
+        assert [parked.delivery.body for parked in failures(messenger)] == [b"body"]
+
+    def test_a_quorum_queue_drops_nothing_however_often_it_is_released_or_listed(self, rig):
+        transport = rig.queue("work")
+        arguments = {"x-queue-type": "quorum", "x-delivery-limit": 4}
+        transport["options"]["queues"] = {rig.name("work"): {"arguments": arguments}}
+        work = rig.open({"work": transport}).transport("work")
+        work.send([Packet(b"kept", {})])
+
+        for _ in range(8):
+            receiver = work.receiver(rig.name("work"))
+            take(receiver, 1)
+            receiver.close()
+        for _ in range(8):
+            wait_until(lambda: work.count(rig.name("work")).ready == 1, timeout=10)
+            with work.browse(rig.name("work")) as listing:
+                assert [delivery.body for delivery in listing.messages] == [b"kept"]
+
+
+class TestRabbitMq4(TestRabbitMq):
+    broker_name = "rabbitmq4"
