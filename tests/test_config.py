@@ -45,6 +45,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
         ("messenger:\ntransports: {}\n", 2, "Indent it under 'messenger:'"),
         ("messenger:\n  buses: {}\n  buses: {}\n", 3, "Duplicate key 'buses', which line 2"),
         ("messenger:\n\tbuses: {}\n", 2, "spaces, not tabs"),
+        ("messenger:\n  default_bus:\xa0a\n  buses: {}\n", 3, "non-breaking"),
         ("messenger:\n  buses: {}\n routing: {}\n", 3, "Line it up"),
         ("messenger:\n  buses: {a: ~, b: ~}\n", 1, "set default_bus to one of: a, b"),
         ("messenger:\n  buses:\n    a:\n      middleware: [loging]\n", 4, "'logging'?"),
@@ -93,6 +94,11 @@ def test_a_mistake_gives_the_line_and_the_fix(load, text, line, fix):
     assert f"messenger.yaml:{line}: " in str(raised.value)
     assert fix in str(raised.value)
     assert "hunter2" not in str(raised.value)
+
+
+def test_an_empty_file_is_a_mistake(load):
+    with pytest.raises(ConfigError, match="is empty"):
+        load("# nothing\n")
 
 
 def test_a_failure_transport_cannot_be_the_queue_that_it_serves(load):

@@ -40,6 +40,8 @@ class Document:
         is_under_config = holder is folder or (holder and folder.name == "packages")
         document = cls((holder.parent if holder and is_under_config else folder).resolve())
         document._add_file(path, ())
+        if not document.data:
+            raise ConfigError("The file is empty. Start it with `messenger:`.", where=str(path))
         return document
 
     @classmethod

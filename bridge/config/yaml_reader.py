@@ -17,8 +17,10 @@ _MAX_DEPTH = 40
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"0|-?[1-9]\d{0,17}")
 _DECIMAL = re.compile(r"-?(0|[1-9]\d*)\.\d+")
+_NO_BREAK_FIX = "The file has non-breaking spaces. Replace them by plain ones."
 _FIXES = {
     "'\\t'": "Indent with spaces, not tabs.",
+    "'`'": "Remove the ``` lines around it.",
     "'%'": "Put quotes around a value that starts with %.",
     "'@'": "Put quotes around a value that starts with @.",
     "alias": "Put quotes around a value that starts with *.",
@@ -61,6 +63,8 @@ class YamlFile:
     def _syntax_error(self, error: yaml.MarkedYAMLError) -> ConfigError:
         problem = ", ".join(filter(None, (error.context, error.problem)))
         fix = next((fix for sign, fix in _FIXES.items() if sign in problem), None)
+        if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            fix = fix or _NO_BREAK_FIX
         opened_earlier = error.context_mark and ("quoted" in problem or "simple key" in problem)
         mark = error.context_mark if opened_earlier else error.problem_mark
         return ConfigError(
@@ -100,7 +104,7 @@ class YamlFile:
                 problem = f"Duplicate key '{key}', which line {first} has too. Merge the two."
                 raise ConfigError(problem, where=place)
             if "\xa0" in key:
-                raise ConfigError("Replace the non-breaking spaces by plain ones.", where=place)
+                raise ConfigError(_NO_BREAK_FIX, where=place)
             self.places[(*path, key)] = place
             value = self._convert(value_node, (*path, key))
             if key != "<<":
