@@ -9,7 +9,7 @@ from bridge.testing.probe import Probe
 from bridge.testing.rig import wait_until
 from bridge.transports import Packet
 from tests.support.apps import on
-from tests.support.servers import free_port
+from tests.support.servers import SERVERS, free_port
 
 
 def as_json(rig, *arguments):
@@ -94,7 +94,7 @@ def test_an_unreachable_broker_is_an_error_without_the_password(rig, scheme):
         assert "Traceback" not in finished.stderr
 
 
-@on("sqlite", "rabbitmq")
+@on("sqlite", "filesystem", *SERVERS)
 def test_failures_are_shown_retried_and_removed(rig, parked):
     first, second = (parked[f"RuntimeError: probe {number} failed"] for number in (0, 1))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.apps import on
+from tests.support.servers import SERVERS
 
 ROOT = Path(__file__).parent.parent
 
@@ -20,7 +21,7 @@ def python(*arguments, **environment):
     return finished.stdout
 
 
-@on("sqlite", "rabbitmq")
+@on("sqlite", "filesystem", *SERVERS)
 def test_the_demo_runs_with_only_the_dsn_changed(broker):
     output = python("examples/demo.py", MESSENGER_TRANSPORT_DSN=broker.dsn)
 

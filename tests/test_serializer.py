@@ -108,7 +108,9 @@ def test_fields_are_camel_case_at_every_level_and_dict_keys_are_untouched():
     fields = written(FULL)
 
     assert fields["shipTo"] == {"city": "Łódź", "zipCode": "90"}
-    assert fields["buyers"] == [{"fullName": "A", "VAT": "PL1", "bestColor": "red", "otherColor": None, "extra": {}}]
+    assert fields["buyers"] == [
+        {"fullName": "A", "VAT": "PL1", "bestColor": "red", "otherColor": None, "extra": {}}
+    ]
     assert list(fields["bySku"]) == ["red_shirt"]
     assert fields["anything"] == {"snake_key": [1, None]}
     assert Buyer(full_name="A").model_dump(by_alias=True)["full_name"] == "A"

@@ -11,7 +11,7 @@ from bridge.transports.base import (
 )
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import Options
-from bridge.transports.storing import PollingReceiver, StoringTransport
+from bridge.transports.storing import ListingTransport, PollingReceiver, StoringTransport
 from bridge.transports.topology import Topology
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "Delivery",
     "Dsn",
     "Listing",
+    "ListingTransport",
     "Options",
     "Packet",
     "PollingReceiver",

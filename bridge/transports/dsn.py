@@ -8,7 +8,7 @@ from urllib.parse import unquote
 from bridge.errors import ConfigError
 
 _DSN = re.compile(
-    r"(?P<scheme>[a-zA-Z][\w+.-]*)://(?:(?P<credentials>[^?]*)@)?"
+    r"(?P<scheme>[a-zA-Z][\w+.-]*):(?://|(?=\?))(?:(?P<credentials>[^?]*)@)?"
     r"(?P<hosts>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?"
 )
 _FILE_DSN = re.compile(r"(?P<scheme>sqlite|filesystem)://(?P<path>[^?]*)(?:\?(?P<query>.*))?")

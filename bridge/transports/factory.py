@@ -15,12 +15,17 @@ _SQL = "bridge.transports.sql.transport:SqlTransport"
 _BUILT_IN = {
     "amqp": "bridge.transports.amqp.transport:AmqpTransport",
     "amqps": "bridge.transports.amqp.transport:AmqpTransport",
+    "beanstalkd": "bridge.transports.beanstalkd.transport:BeanstalkdTransport",
     "doctrine": _SQL,
+    "filesystem": "bridge.transports.filesystem.transport:FilesystemTransport",
     "in-memory": "bridge.transports.in_memory:InMemoryTransport",
     "mariadb": _SQL,
+    "mongodb": "bridge.transports.mongodb.transport:MongoTransport",
     "mysql": _SQL,
     "postgres": _SQL,
     "postgresql": _SQL,
+    "redis": "bridge.transports.redis.transport:RedisTransport",
+    "rediss": "bridge.transports.redis.transport:RedisTransport",
     "sqlite": _SQL,
     "sync": "bridge.transports.in_memory:SyncTransport",
 }

@@ -14,7 +14,7 @@ from bridge.routing.topics import Binding
 from bridge.transports.base import Counts, Delivery, Receiver, State, TransportContext
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import Options
-from bridge.transports.storing import Placement, PollingReceiver, StoringTransport
+from bridge.transports.storing import ListingTransport, Placement, PollingReceiver
 from bridge.transports.topology import Topology
 
 
@@ -48,7 +48,7 @@ class _Broker:
     numbers: Iterator[int] = field(default_factory=count)
 
 
-class InMemoryTransport(StoringTransport):
+class InMemoryTransport(ListingTransport):
     """Transports of one messenger share a broker if their DSNs are the same."""
 
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
@@ -115,7 +115,7 @@ class _InMemoryReceiver(PollingReceiver):
         with self._changed:
             return super().receive(limit, timeout)
 
-    def _claim(self, limit: int) -> list[Delivery]:
+    def _claim(self, limit: int, timeout: float) -> list[Delivery]:
         stored, now = self._stored, time.monotonic()
         taken: list[tuple[int, bool]] = []
         for number, (_, lease_end) in stored.claims.items():

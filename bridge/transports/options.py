@@ -153,6 +153,7 @@ class RedisOptions(Options):
     serializer: int = Field(default=1, ge=0, le=1)
     sentinel_master: str | None = None
     redis_sentinel: str | None = None
+    sentinel_auth: str | None = None
     tls: bool = False
     ssl: RedisTlsOptions = Field(default_factory=RedisTlsOptions)
     timeout: NonNegativeFloat = 0

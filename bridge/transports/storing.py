@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, TransportError
 from bridge.headers import ROUTING_KEY
 from bridge.routing.topics import Binding, Bindings
 from bridge.transports.base import Delivery, Listing, Packet, Receiver, Transport
@@ -13,6 +13,13 @@ from bridge.transports.topology import Topology
 
 #: A packet, and a queue that gets a copy of it.
 Placement = tuple[str, Packet]
+
+
+def by_packet(placements: Iterable[Placement]) -> dict[Packet, list[str]]:
+    queues_of: dict[Packet, list[str]] = {}
+    for queue, packet in placements:
+        queues_of.setdefault(packet, []).append(queue)
+    return queues_of
 
 
 class StoringTransport(Transport):
@@ -25,7 +32,7 @@ class StoringTransport(Transport):
         self.address = address
         self.topology = topology
         self._bindings = Bindings(topology.exchange_type, frozenset())
-        self._is_set_up = not topology.options.auto_setup
+        self.forget_setup()
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
         self.ensure_setup()
@@ -41,6 +48,9 @@ class StoringTransport(Transport):
         if self.topology.exchange and any(packet.queue is None for packet in packets):
             # Read for every send, so that a queue bound a moment ago gets this message.
             current = frozenset(read_bindings())
+            if self.topology.options.auto_setup:
+                # Our own hold even if the broker has lost its data since we declared them.
+                current |= self.topology.bindings
             if current != self._bindings.pairs:
                 self._bindings = Bindings(self.topology.exchange_type, current)
         placements, unrouted = [], []
@@ -54,6 +64,10 @@ class StoringTransport(Transport):
             if not queues:
                 unrouted.append(packet)
         return placements, unrouted
+
+    def forget_setup(self) -> None:
+        """The broker may have lost its data, so declare everything again before the next use."""
+        self._is_set_up = not self.topology.options.auto_setup
 
     def ensure_setup(self) -> None:
         if not self._is_set_up:
@@ -75,10 +89,6 @@ class StoringTransport(Transport):
             self._unbind(stale)
         return stale
 
-    @contextmanager
-    def browse(self, queue: str) -> Iterator[Listing]:
-        yield Listing(self._list(queue), self._remove)
-
     @abstractmethod
     def _create(self) -> None:
         """Create the tables, folders or groups that are missing."""
@@ -97,6 +107,14 @@ class StoringTransport(Transport):
     @abstractmethod
     def _unbind(self, bindings: Collection[Binding]) -> None: ...
 
+
+class ListingTransport(StoringTransport):
+    """A broker whose queues can be read without taking anything from them."""
+
+    @contextmanager
+    def browse(self, queue: str) -> Iterator[Listing]:
+        yield Listing(self._list(queue), self._remove)
+
     @abstractmethod
     def _list(self, queue: str) -> Iterator[Delivery]:
         """Yield what the queue holds now, a page at a time, and nothing that arrives later."""
@@ -113,19 +131,24 @@ class PollingReceiver(Receiver):
         self.lease = transport.topology.options.lease
         self.renew_interval = self.lease / 3
         self._poll_interval = transport.topology.options.poll_interval
-        self._ensure_setup = transport.ensure_setup
+        self._storing = transport
 
     def receive(self, limit: int, timeout: float) -> list[Delivery]:
         if not limit:
             return []
-        self._ensure_setup()
-        deliveries = self._claim(limit)
+        try:
+            self._storing.ensure_setup()
+            deliveries = self._claim(limit, timeout)
+        except TransportError:
+            self._storing.forget_setup()
+            raise
         if not deliveries and timeout:
             self._wait(timeout)
         return deliveries
 
     @abstractmethod
-    def _claim(self, limit: int) -> list[Delivery]: ...
+    def _claim(self, limit: int, timeout: float) -> list[Delivery]:
+        """Take what is ready. A broker that can block may do so for up to `timeout`."""
 
     def _wait(self, timeout: float) -> None:
         """Return when it is worth claiming again."""

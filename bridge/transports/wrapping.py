@@ -30,7 +30,7 @@ def as_bytes(body: bytes, headers: Headers) -> bytes:
     return body
 
 
-def wrap(body: bytes, headers: Headers, **extra: str) -> bytes:
+def wrap(body: bytes, headers: Headers, **extra: object) -> bytes:
     text, headers = as_text(body, headers)
     return to_json({"body": text, "headers": headers, **extra}).encode()
 

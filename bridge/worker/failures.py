@@ -40,7 +40,7 @@ class StoredMessage:
         delivery = self.delivery
         if names.FAILURE_ID in delivery.headers:
             return str(delivery.headers[names.FAILURE_ID])
-        if isinstance(delivery.receipt, int):
+        if isinstance(delivery.receipt, int | str):
             return str(delivery.receipt)
         content = delivery.body + repr(sorted(delivery.headers.items(), key=repr)).encode()
         return hashlib.sha256(content).hexdigest()[:12]

@@ -143,6 +143,7 @@ class Settler:
             if not places:
                 # Released, it would come straight back. So it stays claimed until we stop.
                 logger.error("%s cannot be parked: %s", _title(delivery), rejection)
+                feeder.window.unparkable += 1
                 return
             sender, queue = places.pop(0)
             copy = parked_copy(delivery, error, feeder.source.name, queue, handled)

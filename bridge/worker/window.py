@@ -18,6 +18,8 @@ class Window:
         if rate:
             self._max_ahead = min(_MAX_AHEAD, int(rate.limit / rate.seconds * _HORIZON))
         self.message_bytes = 1
+        #: Messages that no broker would take a copy of. They must not use up the window.
+        self.unparkable = 0
         self.reset()
 
     def reset(self) -> None:
@@ -28,7 +30,7 @@ class Window:
 
     @property
     def size(self) -> int:
-        return self._base + self._ahead
+        return self._base + self._ahead + self.unparkable
 
     def make_room_for_batch(self, handler_name: str, batch_size: int) -> None:
         if handler_name not in self._batch_sizes:

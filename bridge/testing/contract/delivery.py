@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bridge.headers import Headers
 from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import Rig, take, wait_until
@@ -25,7 +26,7 @@ class DeliveryContract:
 
     def test_any_bytes_and_headers_arrive_unchanged(self, rig: Rig) -> None:
         messenger = rig.open({"work": rig.queue("work")})
-        sent = [
+        sent: list[tuple[bytes, Headers]] = [
             (bytes(range(256)), {"X-Name": "żółw 😀", "count": 7}),
             (b"", {"X-Empty": ""}),
             ("😀 \r\n".encode(), {"a.b$c": "1"}),

@@ -14,9 +14,6 @@ from bridge.transports.topology import Topology
 
 QUORUM = {"x-queue-type": "quorum"}
 
-# Long enough for a worker to take back its own suspect, and short as a wait after a crash.
-_SUSPECT_MILLISECONDS = 200
-
 
 class Declarations:
     """Each `ensure_` method asks the broker once for each connection."""
@@ -68,14 +65,6 @@ class Declarations:
             link.admin.queue_bind(name, name)
             link.declared.add("catch")
 
-    def ensure_suspects(self, link: Link, queue: str) -> None:
-        """Holds a suspect while it runs. If its worker dies, it flows back to its own queue."""
-        name = suspects_queue(queue)
-        if name not in link.declared and ready_count(link, name) is None:
-            arguments = expiring(_SUSPECT_MILLISECONDS, "", quorum=self.uses_quorum)
-            declare_queue(link, name, arguments | {"x-dead-letter-routing-key": queue})
-        link.declared.add(name)
-
     def prune(self, link: Link) -> list[tuple[str, str]]:
         if not self.twin:
             return []
@@ -117,19 +106,13 @@ class Declarations:
 
 
 def suspects_queue(queue: str) -> str:
+    """Holds a suspect, with its raised count, while it runs."""
     return f"{queue}.suspects"
 
 
 def replicated(link: Link) -> dict[str, Any]:
     """RabbitMQ 4 drops a message from a quorum queue after 20 deliveries, unless told not to."""
     return QUORUM | ({"x-delivery-limit": -1} if link.major_version >= 4 else {})
-
-
-def expiring(milliseconds: int, onward_exchange: str, *, quorum: bool) -> dict[str, Any]:
-    """The arguments of a queue that passes each message on after a time."""
-    arguments = {"x-message-ttl": milliseconds, "x-dead-letter-exchange": onward_exchange}
-    safe_handover = {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
-    return arguments | QUORUM | safe_handover if quorum else arguments
 
 
 def declare_exchange(

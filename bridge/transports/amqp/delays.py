@@ -8,10 +8,10 @@ equally long, so a short delay never waits behind a long one, and the routing ke
 from bridge.headers import Headers
 from bridge.stamps import MAX_DELAY_MS
 from bridge.transports.amqp.declarations import (
+    QUORUM,
     Declarations,
     declare_exchange,
     declare_queue,
-    expiring,
 )
 from bridge.transports.amqp.link import Link
 from bridge.transports.amqp.messages import DELAY_PREFIX
@@ -22,6 +22,10 @@ _UNIT_MS = 50
 _TO_QUEUE = f"{DELAY_PREFIX}Queue"
 _TO_EXCHANGE = f"{DELAY_PREFIX}Exchange"
 _OR_KEEP = f"{DELAY_PREFIX}Or-Keep"
+_SAFE_HANDOVER = QUORUM | {
+    "x-dead-letter-strategy": "at-least-once",
+    "x-overflow": "reject-publish",
+}
 
 
 class DelayLine:
@@ -64,7 +68,8 @@ class DelayLine:
         name, onward = self._stage(level), self._stage(level - 1)
         if level >= 0:
             declare_exchange(link, name, "headers", {"alternate-exchange": onward})
-            arguments = expiring(_UNIT_MS << level, onward, quorum=self._quorum)
+            arguments = {"x-message-ttl": _UNIT_MS << level, "x-dead-letter-exchange": onward}
+            arguments |= _SAFE_HANDOVER if self._quorum else {}
             declare_queue(link, name, self._arguments | arguments)
             link.admin.queue_bind(name, name, arguments={_digit(level): "1"})
             return

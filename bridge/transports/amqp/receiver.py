@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from bridge.errors import TransportError
 from bridge.headers import CRASHES, MESSAGE_ID
 from bridge.transports.amqp.declarations import ready_count, suspects_queue
-from bridge.transports.amqp.link import Link, Publication
-from bridge.transports.amqp.messages import Arrival, to_message
+from bridge.transports.amqp.link import Link
+from bridge.transports.amqp.messages import Arrival
 from bridge.transports.base import Delivery, Packet, Receiver
 
 if TYPE_CHECKING:
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_CONSUMER_TAG = "worker"
 _DEFAULT_DELIVERY_LIMIT = 20
 _MAX_REMEMBERED = 10_000
+# RabbitMQ passes a burst of acks on to a quorum queue in steps, drops the rest if the channel
+# closes first, and offers no way to wait for them.
+_QUORUM_LINGER = 0.5
 
 
 class AmqpReceiver(Receiver):
@@ -36,6 +38,10 @@ class AmqpReceiver(Receiver):
         self._only_looking = only_looking
         self._link: Link | None = None
         self._window = 0
+        self._consumer_tag = ""
+        self._suspects: str | None = None
+        self._look_at = 0.0
+        self._acked_at = 0.0
         self._released: set[int] = set()
         # A quorum queue drops a message at its delivery limit, even one that never ran.
         # Halfway there, we put a fresh copy in its place.
@@ -46,15 +52,15 @@ class AmqpReceiver(Receiver):
 
     def receive(self, limit: int, timeout: float) -> list[Delivery]:
         with self._connected() as link:
-            link.listen(timeout if self._window and limit else 0)
+            deliveries = self._abandoned_suspects(link, limit)
+            link.listen(timeout if self._window and limit and not deliveries else 0)
             arrivals, link.arrivals = link.arrivals, []
-            if not self._window and not arrivals and limit:
-                arrivals = link.fetch(self._queue, 1)
-                if arrivals:
+            if limit and not (self._window or arrivals or deliveries):
+                if arrivals := link.fetch(self._queue, 1):
                     arrivals += link.fetch(self._queue, limit - 1)
                 else:
                     time.sleep(min(timeout, self._transport.options.poll_interval))
-            deliveries = [self._delivery(link, arrival) for arrival in arrivals]
+            deliveries += [self._delivery(link, arrival) for arrival in arrivals]
             if self._worn and not self._only_looking:
                 deliveries = [d for d in deliveries if d.receipt[1] not in self._worn]
                 self._replace_worn(link)
@@ -65,13 +71,14 @@ class AmqpReceiver(Receiver):
         if size != previous and self._link:
             with self._connected() as link:
                 if previous:
-                    link.channel.basic_cancel(_CONSUMER_TAG)
+                    link.channel.basic_cancel(self._consumer_tag)
                 self._subscribe(link)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
         if tags := self._live_tags(deliveries):
             with self._connected() as link:
                 link.ack(tags)
+            self._acked_at = time.monotonic()
             for tag in tags if self._worn else ():
                 self._worn.pop(tag, None)
 
@@ -90,31 +97,42 @@ class AmqpReceiver(Receiver):
         """A queued message cannot change, so a copy with the count is stored and taken at once."""
         if not self._live_tags([delivery]):
             return None
-        suspects = suspects_queue(self._queue)
+        if self._suspects is None:
+            logger.warning("Crashes are not counted until `messenger setup-transports` is run.")
+            return delivery
         headers = delivery.headers | {CRASHES: delivery.crashes + 1}
         with self._connected() as link:
-            if self._transport.options.auto_setup:
-                self._transport.declarations.ensure_suspects(link, self._queue)
-            elif suspects not in link.declared:
-                if ready_count(link, suspects) is None:
-                    logger.warning("Crashes are not counted until %s is set up.", suspects)
-                    return delivery
-                link.declared.add(suspects)
-            message = to_message(Packet(delivery.body, headers, queue=suspects), {}, link.frame_max)
-            publications = [Publication("", suspects, message)]
-            link.publish(publications)
-            # Another worker's suspect may come instead, and that worker then gets ours.
-            taken = link.fetch(suspects, 1)
-            if link.confirm(publications):
-                raise TransportError(f"The queue '{suspects}' is gone.")
+            self._transport.send_on(link, [Packet(delivery.body, headers, queue=self._suspects)])
             link.ack([delivery.receipt[1]])
-            return self._delivery(link, taken[0]) if taken else None
+            # Another worker's suspect may come instead, and that worker then gets ours.
+            while taken := link.fetch(self._suspects, 1):
+                if not taken[0].redelivered:
+                    return self._delivery(link, taken[0])
+                link.arrivals += taken
+        return None
 
     def close(self) -> None:
-        if self._link and self._worn:
+        if self._link:
             with suppress(TransportError), self._connected() as link:
-                self._replace_worn(link)
+                if self._worn:
+                    self._replace_worn(link)
+                if self._transport.declarations.uses_quorum:
+                    time.sleep(max(self._acked_at + _QUORUM_LINGER - time.monotonic(), 0))
         self._disconnect()
+
+    def _abandoned_suspects(self, link: Link, limit: int) -> list[Delivery]:
+        """Those whose worker has died. They are rare, so a look each second is enough."""
+        if not self._suspects or (self._window and time.monotonic() < self._look_at):
+            return []
+        found = [
+            self._delivery(link, arrival) for arrival in link.fetch(self._suspects, limit and 1)
+        ]
+        self._look_at = 0 if found else time.monotonic() + 1
+        for delivery in found:
+            if not delivery.redelivered:
+                # We have come between another worker and its copy, which has yet to run.
+                delivery.headers[CRASHES], delivery.redelivered = delivery.crashes - 1, True
+        return found
 
     @contextmanager
     def _connected(self) -> Iterator[Link]:
@@ -126,14 +144,21 @@ class AmqpReceiver(Receiver):
                     # Someone who only looks may pause for long, and sends no heartbeats then.
                     heartbeat = 0 if self._only_looking else transport.options.heartbeat
                     self._link = Link(transport.connector, heartbeat, deadline)
-                    if transport.options.auto_setup and not self._only_looking:
-                        transport.declarations.ensure_main(self._link)
-                    self._subscribe(self._link)
+                    self._prepare(self._link)
                 self._link.deadline = deadline
                 yield self._link
         except TransportError:
             self._disconnect()
             raise
+
+    def _prepare(self, link: Link) -> None:
+        transport, suspects = self._transport, suspects_queue(self._queue)
+        if transport.options.auto_setup and not self._only_looking:
+            transport.declarations.ensure_main(link)
+            transport.declarations.ensure_side_queue(link, suspects)
+        is_ours = self._queue in transport.topology.queues
+        self._suspects = suspects if is_ours and ready_count(link, suspects) is not None else None
+        self._subscribe(link)
 
     def _disconnect(self) -> None:
         link, self._link = self._link, None
@@ -144,7 +169,8 @@ class AmqpReceiver(Receiver):
     def _subscribe(self, link: Link) -> None:
         if self._window:
             link.channel.basic_qos(0, min(self._window, 65535), False)
-            link.channel.basic_consume(self._queue, _CONSUMER_TAG)
+            # The broker picks a new tag. A quorum queue confuses a reused one with the old.
+            self._consumer_tag = link.channel.basic_consume(self._queue)
 
     def _delivery(self, link: Link, arrival: Arrival) -> Delivery:
         body, headers = arrival.unpack()

@@ -11,7 +11,7 @@ from amqp.exceptions import AccessRefused, AMQPError, NotAllowed, NotFound, Prec
 from bridge.errors import ConfigError, MessageRejected, TransportError, TransportMisconfigured
 from bridge.headers import ROUTING_KEY, Headers
 from bridge.transports.amqp.connecting import Connector
-from bridge.transports.amqp.declarations import Declarations, ready_count
+from bridge.transports.amqp.declarations import Declarations, ready_count, suspects_queue
 from bridge.transports.amqp.delays import DelayLine
 from bridge.transports.amqp.link import Link, Publication
 from bridge.transports.amqp.messages import to_message
@@ -83,7 +83,9 @@ class AmqpTransport(Transport):
         return self._use(self.declarations.prune)
 
     def count(self, queue: str) -> Counts:
-        return Counts(self._use(lambda link: ready_count(link, queue)) or 0, None, None)
+        parts = [queue, suspects_queue(queue)] if queue in self.topology.queues else [queue]
+        ready = self._use(lambda link: sum(ready_count(link, part) or 0 for part in parts))
+        return Counts(ready, None, None)
 
     @contextmanager
     def browse(self, queue: str) -> Iterator[Listing]:
@@ -119,7 +121,7 @@ class AmqpTransport(Transport):
         """What auto_setup would declare only on the first failure, crash or delay."""
         for queue in self.topology.queues:
             self.declarations.ensure_side_queue(link, error_queue(queue))
-            self.declarations.ensure_suspects(link, queue)
+            self.declarations.ensure_side_queue(link, suspects_queue(queue))
             self._delays.ensure(link, queue)
         if self.topology.exchange:
             self._delays.ensure(link, None)

@@ -4,6 +4,7 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -32,7 +33,9 @@ class Database:
         self.dialect = DIALECTS[family]
         self.timeout = timeout
         self.url = self._url_of(dsn, root)
-        self.address = f"sqlite:///{self.url.database}" if family == "sqlite" else repr(dsn)
+        self.address = repr(replace(dsn, scheme=self.dialect.name))
+        if family == "sqlite":
+            self.address = f"sqlite:///{self.url.database}"
         self._translating = Translating(
             self.address, (SQLAlchemyError, OSError), self.dialect.classify
         )

@@ -54,7 +54,7 @@ class SqlReceiver(PollingReceiver):
                 self._database.url, self._options.table_name, self._options.send_timeout
             )
 
-    def _claim(self, limit: int) -> list[Delivery]:
+    def _claim(self, limit: int, timeout: float) -> list[Delivery]:
         if self._options.keep_handled and time.monotonic() >= self._next_cleaning:
             self._clean_handled(self._options.keep_handled)
         if self._listener:

@@ -17,7 +17,7 @@ from bridge.transports.sql.database import Database
 from bridge.transports.sql.receiver import SqlReceiver
 from bridge.transports.sql.rows import ids_in, read_row
 from bridge.transports.sql.tables import Traits, bindings_table, messages_table
-from bridge.transports.storing import Placement, StoringTransport
+from bridge.transports.storing import ListingTransport, Placement
 from bridge.transports.topology import Topology
 from bridge.transports.wrapping import as_text, to_json
 
@@ -26,7 +26,7 @@ _BYTES_PER_STATEMENT = 1_000_000
 _PAGE = 200
 
 
-class SqlTransport(StoringTransport):
+class SqlTransport(ListingTransport):
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
         query, database_dsn = _split(dsn, context.connections)
         self.options = SqlOptions.combine(options, query, block=options)

@@ -1,0 +1,1 @@
+"""beanstalkd tubes, in the layout that Symfony uses."""

@@ -1,0 +1,1 @@
+"""Queues as folders, with a file for each message."""

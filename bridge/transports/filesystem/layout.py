@@ -1,0 +1,63 @@
+"""A message's file never changes. Its state is in its name, and changes by atomic renames.
+
+QUEUE/waiting/<due time>-<random>.<crashes>
+QUEUE/claimed/<the same>~<end of the lease>~<owner>
+"""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote
+
+from bridge.headers import CRASHES
+from bridge.transports.base import Delivery
+from bridge.transports.wrapping import unwrap
+
+_NAME = re.compile(r"\d{20}-[0-9a-f]+\.\d+(~\d+~[0-9a-f]+)?")
+
+
+def safe_name(name: str) -> str:
+    """One path component, whatever the name. Those with a leading dot are kept for our own use."""
+    return re.sub(r"^\.", "%2E", quote(name, safe=""))
+
+
+def names_in(folder: Path) -> list[str]:
+    """Messages in the order of their due time. Stray files are no messages."""
+    try:
+        return sorted(filter(_NAME.fullmatch, os.listdir(folder)))  # noqa: PTH208
+    except FileNotFoundError:
+        return []
+
+
+def due_time(name: str) -> int:
+    return int(name[:20])
+
+
+def lease_end(name: str) -> int:
+    return int(name.split("~")[1])
+
+
+def unclaimed_name(name: str) -> str:
+    return name.partition("~")[0]
+
+
+def read_message(queue: str, path: Path) -> Delivery:
+    body, headers = unwrap(path.read_bytes())
+    if crashes := int(unclaimed_name(path.name).rpartition(".")[2]):
+        headers[CRASHES] = crashes
+    return Delivery(body, headers, queue, path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_durably(folder: Path) -> None:
+    if not folder.is_dir():
+        make_durably(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)

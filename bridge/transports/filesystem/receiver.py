@@ -1,0 +1,105 @@
+"""Claims files by renaming them. Of two workers that try, the kernel lets one succeed."""
+
+import secrets
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bridge.headers import CRASHES
+from bridge.transports.base import Delivery
+from bridge.transports.filesystem import layout
+from bridge.transports.storing import PollingReceiver
+
+if TYPE_CHECKING:
+    from bridge.transports.filesystem.transport import FilesystemTransport
+
+#: A backlog is listed once and worked through, so listing takes at most this share of the time.
+_LISTING_SHARE = 0.05
+
+
+class FilesystemReceiver(PollingReceiver):
+    def __init__(self, transport: "FilesystemTransport", queue: str) -> None:
+        super().__init__(transport, queue)
+        self._transport = transport
+        self._waiting, self._claimed = transport.folders_of(queue)
+        self._owner = secrets.token_hex(8)
+        self._candidates: deque[str] = deque()
+        self._list_at = 0.0
+        self._tidy_at = 0.0
+
+    def _claim(self, limit: int, timeout: float) -> list[Delivery]:
+        with self._transport.translating:
+            if time.monotonic() >= self._tidy_at:
+                self._tidy_at = time.monotonic() + self.renew_interval
+                # Without this folder every rename fails, which would look like an empty queue.
+                self._claimed.stat()
+                with suppress(FileNotFoundError):  # Another worker is tidying too.
+                    self._transport.tidy(older_than=self.lease)
+            if time.monotonic() >= self._list_at or not (timeout or self._candidates):
+                self._list()
+            deliveries = self._take(limit)
+            if not deliveries and not timeout:
+                self._list()
+                deliveries = self._take(limit)
+            return deliveries
+
+    def _list(self) -> None:
+        started, now = time.monotonic(), time.time_ns()
+        expired = [name for name in layout.names_in(self._claimed) if layout.lease_end(name) <= now]
+        due = [name for name in layout.names_in(self._waiting) if layout.due_time(name) <= now]
+        self._candidates = deque(expired + due)
+        self._list_at = started + (time.monotonic() - started) / _LISTING_SHARE
+
+    def _take(self, limit: int) -> list[Delivery]:
+        deliveries: list[Delivery] = []
+        while self._candidates and len(deliveries) < limit:
+            name = self._candidates.popleft()
+            was_claimed = "~" in name
+            if path := self._lease((self._claimed if was_claimed else self._waiting) / name):
+                deliveries.append(layout.read_message(self.queue, path))
+                deliveries[-1].redelivered = was_claimed
+        return deliveries
+
+    def ack(self, deliveries: Sequence[Delivery]) -> None:
+        with self._transport.translating:
+            for delivery in deliveries:
+                delivery.receipt.unlink(missing_ok=True)
+
+    def release(self, deliveries: Sequence[Delivery]) -> None:
+        with self._transport.translating:
+            for path in sorted((delivery.receipt for delivery in deliveries), reverse=True):
+                with suppress(FileNotFoundError):
+                    released = path.rename(self._waiting / layout.unclaimed_name(path.name))
+                    self._candidates.appendleft(released.name)
+
+    def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
+        lost = []
+        with self._transport.translating:
+            for delivery in deliveries:
+                if path := self._lease(delivery.receipt):
+                    delivery.receipt = path
+                else:
+                    lost.append(delivery)
+        return lost
+
+    def record_crash(self, delivery: Delivery) -> Delivery | None:
+        stem = delivery.receipt.name.partition(".")[0]
+        with self._transport.translating:
+            path = self._lease(delivery.receipt, f"{stem}.{delivery.crashes + 1}")
+            if path is None:
+                return None
+            delivery.receipt, delivery.headers[CRASHES] = path, delivery.crashes + 1
+            layout.sync(self._claimed)
+        return delivery
+
+    def _lease(self, path: Path, name: str | None = None) -> Path | None:
+        """None if another worker has renamed the file first."""
+        end = time.time_ns() + round(self.lease * 1e9)
+        try:
+            name = name or layout.unclaimed_name(path.name)
+            return path.rename(self._claimed / f"{name}~{end}~{self._owner}")
+        except FileNotFoundError:
+            return None

@@ -1,0 +1,37 @@
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+_TRUSTED_FOR_US = 30_000_000
+
+
+class ServerClock:
+    """The server's time in microseconds, so that the clocks of clients need not agree."""
+
+    def __init__(self, client: Callable[[], Any]) -> None:
+        self._client = client
+        self._offset = 0
+        self._ask_at = 0
+        self._last = 0
+        self._lock = threading.Lock()
+        #: How far it may be behind. It is never ahead.
+        self.uncertainty = 0
+
+    def now(self) -> int:
+        if (asked := _ticks()) >= self._ask_at:
+            theirs = round(self._client().admin.command("hello")["localTime"].timestamp() * 1e6)
+            self._offset, self.uncertainty = theirs - _ticks(), _ticks() - asked + 1000
+            self._ask_at = asked + _TRUSTED_FOR_US
+        return max(_ticks() + self._offset, self._last)
+
+    def unique_now(self) -> int:
+        """Later than every earlier answer, which keeps one sender's messages in order."""
+        now = self.now()
+        with self._lock:
+            self._last = max(now, self._last + 1)
+            return self._last
+
+
+def _ticks() -> int:
+    return time.monotonic_ns() // 1000

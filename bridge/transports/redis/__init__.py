@@ -1,0 +1,1 @@
+"""Redis streams, in the layout that Symfony uses."""

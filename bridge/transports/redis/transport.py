@@ -1,0 +1,163 @@
+"""Sending to, counting and listing Redis streams."""
+
+import json
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from redis import AuthenticationError, RedisError, ResponseError
+from redis.exceptions import NoPermissionError
+
+from bridge.errors import ConfigError, TransportError, TransportMisconfigured
+from bridge.routing.topics import Binding
+from bridge.transports.base import Counts, Delivery, Receiver, TransportContext
+from bridge.transports.drivers import Translating
+from bridge.transports.dsn import Dsn
+from bridge.transports.options import RedisOptions
+from bridge.transports.redis import scripts
+from bridge.transports.redis.connecting import connect, is_socket_file
+from bridge.transports.redis.layout import keys_of, lease_of, position, read_entry
+from bridge.transports.redis.receiver import RedisReceiver
+from bridge.transports.storing import ListingTransport, Placement
+from bridge.transports.topology import Topology
+from bridge.transports.wrapping import unwrap, wrap
+
+_PAGE = 200
+
+
+class RedisTransport(ListingTransport):
+    def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
+        path = [] if is_socket_file(dsn) else dsn.segments
+        if len(path) > 3 or (path and path[0].isdigit()):
+            raise ConfigError(
+                "As in Symfony, the path of a Redis DSN is /STREAM/GROUP/CONSUMER. "
+                "For a database number, write ?dbindex=N."
+            )
+        from_path = dict(zip(("stream", "group", "consumer"), path, strict=False))
+        self.options = RedisOptions.combine(options, dsn.query, from_path, block=options)
+        client, address = connect(dsn, self.options, context.root)
+        super().__init__(address, Topology.of(self.options, self.options.stream or "messages"))
+        self.client: Any = client
+        # Entries are read as the server sends them, which is the same in every redis-py.
+        for command in ("XREADGROUP", "XRANGE", "XREVRANGE", "XPENDING", "XINFO GROUPS"):
+            client.set_response_callback(command, lambda reply, **_: reply)
+        self.translating = Translating(address, (RedisError, OSError), _classify)
+        self.foreign_lease_ms = round(self.options.redeliver_timeout * 1000)
+        self._store_script = client.register_script(scripts.STORE)
+        self._bindings_key = f"{self.topology.exchange}__bindings"
+
+    def receiver(self, queue: str) -> Receiver:
+        return RedisReceiver(self, queue)
+
+    def count(self, queue: str) -> Counts:
+        with self.translating:
+            group = self._group_of(queue)
+            delayed = keys_of(queue)[1]
+            due = self.client.zcount(delayed, "-inf", self._now_ms())
+            claims = self._claims(queue, "-", "+", group["pending"])
+            held = sum(claims.values())
+            ready = self._unread(queue, group) + due + len(claims) - held
+            return Counts(ready, self.client.zcard(delayed) - due, held)
+
+    def close(self) -> None:
+        self.client.connection_pool.disconnect()
+
+    def _create(self) -> None:
+        with self.translating:
+            for queue in self.topology.queues:
+                try:
+                    self.client.xgroup_create(queue, self.options.group, "0", mkstream=True)
+                except ResponseError as error:
+                    if "BUSYGROUP" not in str(error):
+                        raise
+
+    def _store(self, placements: Sequence[Placement]) -> None:
+        indexes: dict[str, int] = {}
+        arguments: list[Any] = [self.options.serializer]
+        for queue, packet in placements:
+            # A sorted set would merge two delayed messages that are alike.
+            unique = {"uniqid": secrets.token_hex(8)} if packet.delay else {}
+            index = indexes.setdefault(queue, 2 * len(indexes) + 1)
+            arguments += (index, packet.delay, wrap(packet.body, packet.headers, **unique))
+        with self.translating:
+            self._store_script([key for queue in indexes for key in keys_of(queue)[:2]], arguments)
+
+    def _read_bindings(self) -> list[Binding]:
+        with self.translating:
+            members = self.client.smembers(self._bindings_key)
+        return [(queue, key) for queue, key in json.loads(b"[%b]" % b",".join(members))]
+
+    def _bind(self, bindings: Collection[Binding]) -> None:
+        with self.translating:
+            self.client.sadd(self._bindings_key, *map(json.dumps, bindings))
+
+    def _unbind(self, bindings: Collection[Binding]) -> None:
+        with self.translating:
+            self.client.srem(self._bindings_key, *map(json.dumps, bindings))
+
+    def _list(self, queue: str) -> Iterator[Delivery]:
+        with self.translating:
+            group, now = self._group_of(queue), self._now_ms()
+            last_read = position(group["last-delivered-id"].decode())
+            for page in self._pages(queue, "-"):
+                claims = self._claims(queue, page[0][0], page[-1][0], min(group["pending"], _PAGE))
+                for delivery in (read_entry(queue, *entry) for entry in page):
+                    if delivery.receipt in claims or position(delivery.receipt) > last_read:
+                        delivery.state = "in progress" if claims.get(delivery.receipt) else "ready"
+                        yield delivery
+            for member, due_at in self.client.zscan_iter(keys_of(queue)[1], count=_PAGE):
+                delivery = Delivery(*unwrap(member), queue, member)
+                delivery.state = "delayed" if due_at > now else "ready"
+                yield delivery
+
+    def _remove(self, deliveries: Sequence[Delivery]) -> None:
+        with self.translating, self.client.pipeline() as pipeline:
+            for delivery in deliveries:
+                if isinstance(delivery.receipt, bytes):
+                    pipeline.zrem(keys_of(delivery.queue)[1], delivery.receipt)
+                else:
+                    pipeline.xack(delivery.queue, self.options.group, delivery.receipt)
+                    pipeline.xdel(delivery.queue, delivery.receipt)
+            pipeline.execute()
+
+    def _pages(self, queue: str, start: str) -> Iterator[list[Any]]:
+        newest = self.client.xrevrange(queue, count=1)
+        while newest and (page := self.client.xrange(queue, start, newest[0][0], _PAGE)):
+            yield page
+            start = f"({page[-1][0].decode()}"
+
+    def _unread(self, queue: str, group: dict[str, Any]) -> int:
+        """Read entries are usually deleted, so it is quickest to count those that remain."""
+        last_read, few = group["last-delivered-id"].decode(), group["pending"] + _PAGE
+        with self.client.pipeline() as pipeline:
+            total, read = pipeline.xlen(queue).xrange(queue, "-", last_read, few).execute()
+        if len(read) < few:
+            return int(total) - len(read)
+        return sum(map(len, self._pages(queue, f"({last_read}")))
+
+    def _claims(self, queue: str, first: Any, last: Any, most: int) -> dict[str, bool]:
+        """The ids of pending entries, each with whether its claim still holds."""
+        command = ("XPENDING", queue, self.options.group, first, last, most)
+        return {
+            entry_id.decode(): idle
+            < lease_of(owner.decode(errors="replace"), self.foreign_lease_ms)
+            for entry_id, owner, idle, _ in (self.client.execute_command(*command) if most else ())
+        }
+
+    def _group_of(self, queue: str) -> dict[str, Any]:
+        for flat in self.client.xinfo_groups(queue) if self.client.exists(queue) else ():
+            group = {key.decode(): value for key, value in zip(flat[::2], flat[1::2], strict=True)}
+            if group["name"] == self.options.group.encode():
+                return group
+        return {"pending": 0, "last-delivered-id": b"0-0"}
+
+    def _now_ms(self) -> int:
+        seconds, microseconds = self.client.time()
+        return int(seconds * 1000 + microseconds // 1000)
+
+
+def _classify(error: BaseException) -> type[TransportError]:
+    is_refusal = isinstance(error, AuthenticationError | NoPermissionError)
+    signs = ("NOGROUP", "no such key", "WRONGTYPE", "CERTIFICATE_VERIFY_FAILED")
+    is_misconfigured = is_refusal or any(sign in str(error) for sign in signs)
+    return TransportMisconfigured if is_misconfigured else TransportError

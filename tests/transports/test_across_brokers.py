@@ -1,0 +1,103 @@
+import secrets
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from bridge import MessageRejected, TransportError
+from bridge.testing.probe import Probe
+from bridge.testing.rig import wait_until
+from bridge.transports import Packet
+from bridge.worker.failures import Selection
+from tests.support.apps import failures, on, stored
+from tests.support.servers import Beanstalkd
+
+
+@on("postgresql", "mysql", "redis", "mongodb", "beanstalkd")
+def test_a_send_to_a_frozen_server_ends(rig, servers, request):
+    server = servers(request.node.callspec.params["broker"])
+    rig.open({"work": rig.queue("work")}).setup_transports()
+    messenger = rig.open({"work": rig.queue("work", send_timeout=2)})
+    messenger.dispatch(Probe(1))
+
+    server.signal_all(signal.SIGSTOP)
+    try:
+        with pytest.raises(TransportError):
+            messenger.dispatch(Probe(2))
+    finally:
+        server.signal_all(signal.SIGCONT)
+    messenger.dispatch(Probe(3))
+    messenger.consume(until_empty=True)
+
+    assert {1, 3} <= set(rig.numbers())
+
+
+@on("rabbitmq", "redis", "postgresql", "mysql", "mongodb", "filesystem", "beanstalkd")
+@pytest.mark.parametrize("failures_are_here", [True, False])
+def test_the_failure_transport_can_be_on_another_broker(rig, failures_are_here):
+    elsewhere = {"dsn": f"sqlite:///{rig.folder}/other.db"}
+    transports = {"work": rig.queue("work"), "failed": rig.queue("failed")}
+    transports["work" if failures_are_here else "failed"] |= elsewhere
+    messenger = rig.open(transports, failure_transport="failed")
+    messenger.transport("work").send([Packet(b"\xff\0", {"X-Trace": "ż"})])
+
+    messenger.consume(until_empty=True)
+    assert (len(stored(messenger, "failed")), stored(messenger)) == (1, [])
+    wait_until(lambda: list(messenger.failures.retry(Selection())))
+
+    [replayed] = stored(messenger)
+    assert (replayed.body, replayed.headers["X-Trace"]) == (b"\xff\0", "ż")
+    assert failures(messenger) == []
+
+
+@on("filesystem", "mongodb")
+def test_a_worker_completes_the_fan_out_of_a_sender_that_died(rig, monkeypatch):
+    messenger = rig.open({"work": rig.exchange({"a": ["#"], "b": ["#"]}, lease=1)})
+    transport = messenger.transport("work")
+
+    def die(*arguments):
+        raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(transport, "_fan_out", die)
+        messenger.dispatch(Probe(1))
+    assert stored(messenger) == []
+    messenger.consume(limit=2)
+
+    assert sorted(entry["queue"][-1] for entry in rig.entries()) == ["a", "b"]
+
+
+@on("filesystem")
+def test_a_queue_name_is_never_a_path_and_stray_files_are_no_messages(rig):
+    messenger = rig.open({"work": rig.queue("work") | {"options": {"queue_name": "../.."}}})
+    messenger.dispatch(Probe(1))
+    waiting, _ = messenger.transport("work").folders_of("../..")
+    (waiting / ".DS_Store").write_text("")
+
+    assert waiting.resolve().is_relative_to(rig.folder / "queues")
+    assert messenger.consume(until_empty=True) == 1
+    assert failures(messenger) == []
+
+
+def test_a_job_near_the_limit_of_beanstalkd_can_still_be_parked(rig, own_server):
+    server = own_server(Beanstalkd(max_job_bytes=65535))
+    messenger = rig.open({"work": {"dsn": server.dsn}})
+
+    with pytest.raises(MessageRejected, match="larger -z"):
+        messenger.dispatch(Probe(1, "x" * 65535))
+    messenger.dispatch(Probe(2, secrets.token_hex(32_600), failures=9))
+    messenger.consume(until_empty=True)
+
+    [parked] = failures(messenger)
+    assert len(parked.delivery.body) > 65_200
+
+
+@on("beanstalkd")
+def test_services_that_bind_at_once_on_beanstalkd_lose_no_binding(rig):
+    services = [rig.open({"in": rig.exchange({f"q{n}": ["#"]})}) for n in range(12)]
+    with ThreadPoolExecutor(12) as threads:
+        list(threads.map(lambda service: service.setup_transports(), services))
+
+    rig.open({"out": rig.exchange({})}).dispatch(Probe(1))
+
+    assert [len(stored(service, "in")) for service in services] == [1] * 12

@@ -1,0 +1,93 @@
+from functools import partial
+
+import pytest
+
+from bridge.errors import TransportMisconfigured
+from bridge.testing.probe import Probe
+from bridge.testing.rig import take, wait_until
+from tests.support.apps import failures, on
+from tests.support.servers import Redis, Sentinel
+
+
+@on("redis")
+def test_with_two_groups_an_entry_stays_for_both_and_a_retry_is_for_one(rig):
+    messenger = rig.open({group: rig.queue("work", group=group) for group in ("a", "b")})
+    messenger.setup_transports()
+    length = partial(messenger.transport("a").client.xlen, rig.name("work"))
+    messenger.dispatch(Probe(1, failures=1))
+
+    assert messenger.consume("a", until_empty=True) == 1
+    assert length() == 2
+    assert messenger.transport("a").count(rig.name("work")).ready == 0
+    assert messenger.consume("b", until_empty=True) == 1
+    assert messenger.consume("a", until_empty=True) == 0
+    assert (len(rig.entries("started")), length()) == (4, 0)
+
+
+@on("redis")
+def test_entries_that_are_kept_after_their_ack_are_not_counted(rig):
+    messenger = rig.open({"work": rig.queue("work", delete_after_ack=False)})
+    messenger.dispatch_many(map(Probe, range(500)))
+
+    messenger.consume(limit=490)
+
+    assert messenger.transport("work").count(rig.name("work")) == (10, 0, 0)
+    assert messenger.transport("work").client.xlen(rig.name("work")) == 500
+
+
+@on("redis")
+def test_foreign_and_deleted_entries_do_not_stop_a_worker(rig):
+    messenger = rig.open({"work": rig.queue("work", lease=0.001)})
+    client = messenger.transport("work").client
+    messenger.dispatch(Probe(1))
+    [abandoned] = take(rig.receiver(messenger, "work", "work"), 1)
+    client.xdel(rig.name("work"), abandoned.receipt)
+    client.xadd(rig.name("work"), {"sensor": "7"})
+
+    rig.open({"work": rig.queue("work")}).consume(until_empty=True)
+
+    assert [parked.delivery.body for parked in failures(messenger)] == [b"sensor\n7"]
+    assert messenger.transport("work").count(rig.name("work")) == (0, 0, 0)
+
+
+def test_a_password_and_a_database_number_are_used(rig, own_server):
+    server = own_server(Redis("--requirepass", "p@ss+%"))
+    messenger = rig.open({"work": f"redis://p%40ss+%25@127.0.0.1:{server.port}/jobs?dbindex=3"})
+
+    messenger.dispatch(Probe(1))
+
+    assert list(messenger.transport("work").client.info("keyspace")) == ["db3"]
+    with pytest.raises(TransportMisconfigured):
+        rig.open({"work": f"redis://:wrong@127.0.0.1:{server.port}"}).dispatch(Probe(2))
+
+
+def test_a_worker_binds_its_queue_again_after_a_flush(rig, own_server):
+    server = own_server(Redis())
+    here = {"dsn": server.dsn}
+    messenger = rig.open({"out": rig.exchange({}) | here, "in": rig.exchange({"in": ["#"]}) | here})
+    rig.start("consume")
+    wait_until(lambda: server.connect().exists(rig.name("events__bindings")))
+
+    server.connect().flushall()
+    wait_until(lambda: server.connect().exists(rig.name("events__bindings")))
+    messenger.dispatch(Probe(1))
+
+    assert wait_until(rig.numbers) == [1]
+
+
+def test_sender_and_worker_follow_a_sentinel_failover(rig, own_server):
+    primary = own_server(Redis("--repl-diskless-sync-delay", 0))
+    own_server(Redis("--replicaof", "127.0.0.1", primary.port))
+    wait_until(lambda: primary.connect().info().get("slave0", {}).get("state") == "online")
+    sentinel = own_server(Sentinel(primary))
+    messenger = rig.open({"work": f"{sentinel.dsn}/jobs?sentinel_master=main"})
+    messenger.dispatch(Probe(1))
+    rig.start("consume")
+    wait_until(rig.numbers)
+    wait_until(lambda: sentinel.connect().sentinel_slaves("main"))
+
+    primary.kill()
+    wait_until(lambda: sentinel.connect().sentinel_master("main")["port"] != primary.port)
+    messenger.dispatch(Probe(2))
+
+    assert wait_until(lambda: 2 in rig.numbers())

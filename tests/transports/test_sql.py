@@ -1,0 +1,106 @@
+import json
+import signal
+import time
+
+import pytest
+
+from bridge import MessageRejected, TransportError
+from bridge.stamps import DelayStamp
+from bridge.testing.probe import Probe
+from bridge.testing.rig import take, wait_until
+from bridge.transports import Packet
+from tests.support.apps import failures, on, stored
+
+databases = on("sqlite", "postgresql", "mysql")
+
+
+def execute(transport, statement, *parameters):
+    database = transport.database
+    return database.write(lambda connection: database.execute(connection, statement, *parameters))
+
+
+def peek(rig, *arguments):
+    listed = json.loads(rig.run("peek", "work", "--format", "json", *arguments).stdout)
+    return {json.loads(it["body"])["number"]: (it["state"], it["attempts"]) for it in listed}
+
+
+@databases
+def test_each_message_shows_its_state_and_attempts(rig):
+    retry_late = {"retry_strategy": {"delay": 3_600_000}}
+    messenger = rig.open({"work": rig.queue("work") | retry_late})
+    messenger.dispatch(Probe(1, failures=1))
+    messenger.consume(limit=1)
+    messenger.dispatch_many([Probe(2), Probe(3)])
+    messenger.dispatch(Probe(4), DelayStamp(3_600_000))
+    take(rig.receiver(messenger, "work", "work"), 1)
+
+    assert peek(rig) == {
+        1: ("retrying", 1),
+        2: ("in progress", 0),
+        3: ("ready", 0),
+        4: ("delayed", 0),
+    }
+
+
+@databases
+def test_handled_messages_are_kept_for_a_while_and_waiting_ones_for_ever(rig):
+    messenger = rig.open({"work": rig.queue("work", keep_handled="1h")})
+    messenger.dispatch_many([Probe(1), Probe(2)])
+    messenger.consume(limit=1)
+    assert peek(rig, "--handled") == {1: ("handled", 0)}
+
+    work = messenger.transport("work")
+    long_ago = "created_at = '2020-01-01 00:00:00', available_at = '2020-01-01 00:00:00'"
+    execute(work, f"UPDATE {work.table} SET {long_ago} WHERE queue_name LIKE ?", rig.name("%"))
+    messenger.consume(until_empty=True)
+
+    assert peek(rig, "--handled") == {2: ("handled", 0)}
+
+
+@databases
+def test_a_fan_out_that_fails_leaves_no_copy(rig, monkeypatch):
+    messenger = rig.open({"work": rig.exchange({"a": ["#"], "b": ["#"]})})
+
+    def fail(*arguments):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(messenger.transport("work"), "notify", fail)
+    with pytest.raises(TransportError, match="disk full"):
+        messenger.dispatch(Probe(1))
+
+    assert stored(messenger, queue=rig.name("a")) == stored(messenger, queue=rig.name("b")) == []
+
+
+@databases
+@pytest.mark.parametrize("headers", ["[]", "{}", "", "not json", '{"broken', ' {"a": "ż"}'])
+def test_a_row_with_odd_headers_is_parked(rig, headers):
+    messenger = rig.open({"work": rig.queue("work")})
+    work = messenger.transport("work")
+    work.send([Packet(b"body", {})])
+    execute(work, f"UPDATE {work.table} SET headers = ? WHERE queue_name = ?", headers, rig.name("work"))
+
+    messenger.consume(until_empty=True)
+
+    assert [parked.delivery.body for parked in failures(messenger)] == [b"body"]
+    assert stored(messenger) == []
+
+
+@on("postgresql")
+def test_a_notification_ends_the_wait(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+    receiver = rig.receiver(messenger, "work", "work")
+    receiver.receive(1, 0.01)
+    rig.start("dispatch", "probe.sent", '{"number": 1}')
+    gives_up_at = time.monotonic() + 60
+
+    deliveries = receiver.receive(1, 60) or receiver.receive(1, 0)
+
+    assert (len(deliveries), time.monotonic() < gives_up_at) == (1, True)
+
+
+@on("mysql")
+def test_a_message_past_the_servers_limit_is_rejected_clearly(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+
+    with pytest.raises(MessageRejected, match="max_allowed_packet"):
+        messenger.dispatch(Probe(1, '"' * 6_000_000))
