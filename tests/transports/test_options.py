@@ -23,14 +23,16 @@ def build(dsn, **options):
         ("redis://pass@h/jobs/group/me?stream=x", {}, "redis://h:6379", None, "jobs"),
         ("redis://h?stream=a&dbindex=2", {"stream": "b"}, "redis://h:6379?dbindex=2", None, "a"),
         ("redis:///run/redis.sock", {}, "redis:///run/redis.sock", None, "messages"),
-        ("redis:?host[a:1]&host[b]&sentinel_master=m", {}, "redis://a:1,b:26379/m", None, "messages"),
+        ("redis:?host[a:1]&host[b]&sentinel_master=m",
+         {}, "redis://a:1,b:26379/m", None, "messages"),
         ("doctrine://default?queue_name=a", {"queue_name": "b"}, "postgresql://db/shop", None, "a"),
         ("postgresql+asyncpg://u@h/d?sslmode=require", {}, "postgresql://h/d", None, "default"),
         ("mysql://u@h/d?table_name=jobs", {}, "mysql://h/d?table_name=jobs", None, "default"),
         ("beanstalkd://h?tube_name=a", {"tube_name": "b"}, "beanstalkd://h:11300", None, "b"),
         ("mongodb://u:p@h/d?replicaSet=r", {}, "mongodb://h/d/messenger_messages", None, "default"),
         ("filesystem:///srv/q", {}, "filesystem:///srv/q", None, "default"),
-        ("sqlite:////srv/q.db", {"heartbeat": 5, "stream": "x"}, "sqlite:////srv/q.db", None, "default"),
+        ("sqlite:////srv/q.db", {"heartbeat": 5, "stream": "x"},
+         "sqlite:////srv/q.db", None, "default"),
     ],
 )  # fmt: skip
 def test_a_dsn_is_read_as_symfony_reads_it(dsn, options, address, exchange, queue):

@@ -1,5 +1,4 @@
 import json
-import signal
 import time
 
 import pytest
@@ -7,7 +6,7 @@ import pytest
 from bridge import MessageRejected, TransportError
 from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
-from bridge.testing.rig import take, wait_until
+from bridge.testing.rig import take
 from bridge.transports import Packet
 from tests.support.apps import failures, on, stored
 
@@ -77,7 +76,9 @@ def test_a_row_with_odd_headers_is_parked(rig, headers):
     messenger = rig.open({"work": rig.queue("work")})
     work = messenger.transport("work")
     work.send([Packet(b"body", {})])
-    execute(work, f"UPDATE {work.table} SET headers = ? WHERE queue_name = ?", headers, rig.name("work"))
+    execute(
+        work, f"UPDATE {work.table} SET headers = ? WHERE queue_name = ?", headers, rig.name("work")
+    )
 
     messenger.consume(until_empty=True)
 

@@ -189,7 +189,10 @@ def test_php_takes_over_when_a_python_lease_ends(symfony):
 @on("rabbitmq", "rabbitmq4")
 def test_both_sides_declare_and_use_one_topic_exchange(symfony, rig):
     queues = {rig.name("work"): {"binding_keys": ["post.#"]}}
-    symfony.work["options"] = {"exchange": {"name": rig.name("x"), "type": "topic"}, "queues": queues}
+    symfony.work["options"] = {
+        "exchange": {"name": rig.name("x"), "type": "topic"},
+        "queues": queues,
+    }
     messenger = symfony.python()
 
     messenger.dispatch(PARCEL)
