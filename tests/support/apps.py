@@ -1,5 +1,7 @@
 """Small applications for tests that need no process of their own."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import pytest
@@ -46,3 +48,16 @@ def stored(messenger, transport="work", queue=None):
 
 def failures(messenger, **selection) -> list[StoredMessage]:
     return list(messenger.failures.find(Selection(**selection)))
+
+
+@contextmanager
+def running(messenger, *transports, **settings):
+    """A worker in a thread, which is stopped at the end of the block."""
+    worker = messenger.worker(*transports, **settings)
+    with ThreadPoolExecutor(1) as thread:
+        finished = thread.submit(worker.run)
+        try:
+            yield worker
+        finally:
+            worker.stop()
+        finished.result()
