@@ -112,12 +112,12 @@ class RedisTransport(ListingTransport):
 
     def _remove(self, deliveries: Sequence[Delivery]) -> None:
         with self.translating, self.client.pipeline() as pipeline:
-            for delivery in deliveries:
-                if isinstance(delivery.receipt, bytes):
-                    pipeline.zrem(keys_of(delivery.queue)[1], delivery.receipt)
-                else:
-                    pipeline.xack(delivery.queue, self.options.group, delivery.receipt)
-                    pipeline.xdel(delivery.queue, delivery.receipt)
+            for queue in {delivery.queue for delivery in deliveries}:
+                receipts = [delivery.receipt for delivery in deliveries if delivery.queue == queue]
+                if members := [receipt for receipt in receipts if isinstance(receipt, bytes)]:
+                    pipeline.zrem(keys_of(queue)[1], *members)
+                if ids := [receipt for receipt in receipts if isinstance(receipt, str)]:
+                    pipeline.xack(queue, self.options.group, *ids).xdel(queue, *ids)
             pipeline.execute()
 
     def _pages(self, queue: str, start: str) -> Iterator[list[Any]]:

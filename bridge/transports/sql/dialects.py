@@ -46,6 +46,9 @@ class Dialect(ABC):
     def prepare(self, engine: Engine) -> None:  # noqa: B027
         """Add whatever listeners a new engine needs."""
 
+    def prefer_index(self, connection: Connection) -> None:  # noqa: B027
+        """For this transaction, read a queue in index order and never by sorting all of it."""
+
     def limit_statements(self, engine: Engine, timeout: float) -> None:  # noqa: B027
         """Add a deadline, where the driver has no argument for one."""
 
@@ -131,6 +134,10 @@ class Postgres(Dialect):
         # Prepared statements would keep a plan made for an empty table, and break PgBouncer.
         arguments = {"connect_timeout": ceil(timeout), "prepare_threshold": None}
         return {"connect_args": arguments, "isolation_level": "READ COMMITTED"}
+
+    def prefer_index(self, connection: Connection) -> None:
+        # A queue's statistics are always stale, so the planner takes a backlog for a few rows.
+        connection.exec_driver_sql("SET LOCAL enable_sort = off; SET LOCAL jit = off")
 
     def limit_statements(self, engine: Engine, timeout: float) -> None:
         from bridge.transports.sql.postgres import connection_class

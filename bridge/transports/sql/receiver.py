@@ -67,17 +67,12 @@ class SqlReceiver(PollingReceiver):
         return deliveries
 
     def _is_any_ready(self, connection: Connection) -> bool:
-        self._prefer_index(connection)
+        self._dialect.prefer_index(connection)
         statement = f"SELECT 1 {self._next_rows} LIMIT 1"
         return self._execute(connection, statement, self.queue).first() is not None
 
-    def _prefer_index(self, connection: Connection) -> None:
-        # A queue's statistics are always stale, and PostgreSQL then sorts the whole backlog.
-        if self._dialect.name == "postgresql":
-            self._execute(connection, "SET LOCAL enable_sort = off; SET LOCAL jit = off")
-
     def _claim_rows(self, limit: int, connection: Connection) -> list[Delivery]:
-        self._prefer_index(connection)
+        self._dialect.prefer_index(connection)
         rows = self._execute(
             connection,
             f"SELECT {self._transport.columns}, delivered_at IS NOT NULL {self._next_rows} "

@@ -206,8 +206,11 @@ class SqlTransport(ListingTransport):
         self.database.write(lambda connection: self.database.execute(connection, statement))
 
     def _fetch(self, statement: str, *parameters: Any) -> list[Any]:
-        execute = self.database.execute
-        return self.database.read(lambda c: list(execute(c, statement, *parameters).all()))
+        def fetch(connection: Connection) -> list[Any]:
+            self.database.dialect.prefer_index(connection)
+            return list(self.database.execute(connection, statement, *parameters).all())
+
+        return self.database.read(fetch)
 
 
 # On MySQL, Symfony marks an acknowledged row with the year 9999 and deletes it later.
