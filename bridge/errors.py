@@ -104,3 +104,7 @@ class RecoverableError(BridgeError):
         if isinstance(retry_after, timedelta):
             retry_after = retry_after.total_seconds()
         self.retry_after = None if retry_after is None else float(retry_after)
+
+
+class Postponed(RecoverableError):
+    """Something that the handler needs is down. The message waits, and is never parked."""

@@ -3,9 +3,10 @@
 import inspect
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from bridge.bus import MessageBus
 from bridge.config.buses import ROUTING_KEY_MIDDLEWARE, BusBuilder
@@ -17,7 +18,7 @@ from bridge.config.subscribers import Subscribers
 from bridge.config.transports import TransportBuilder
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
-from bridge.handlers.discovery import alternatives, type_hints
+from bridge.handlers.discovery import Handler, alternatives, type_hints
 from bridge.handlers.registry import HandlerRegistry
 from bridge.messages import NamedMessage
 from bridge.middleware.routing_key import RoutingKeyMiddleware
@@ -32,6 +33,10 @@ from bridge.worker.intake import Application
 from bridge.worker.settings import WorkerSettings
 from bridge.worker.source import Source
 from bridge.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from bridge.config.publishing import PublishBuilder
+    from bridge.publish.publishing import Publishing
 
 _RESOLVER = "messenger.bridge.routing.app_id_routing_key_resolver"
 
@@ -48,13 +53,21 @@ class Messenger:
         self.services.check()
 
         map_events(settings, self.catalog)
-        self.handlers = self._find_handlers()
+        publish = self._publish_builder()
+        handlers = self._find_handlers()
         self.router = build_router(settings, self.catalog)
+        if publish:
+            handlers = publish.subscribe(handlers, self.router)
+        self.handlers = {
+            name: HandlerRegistry(it for it in handlers if it.options.bus in (None, name))
+            for name in self.buses
+        }
         resolver = getattr(self.services.get(ROUTING_KEY_MIDDLEWARE), "resolver", None)
         self.sources = TransportBuilder(
             settings, self.services, resolver or self.services.get(_RESOLVER)
         ).build()
         self.failures = Failures(self.sources)
+        self._publishing = publish.build(self.sources) if publish else None
 
         senders = {name: source.sender for name, source in self.sources.items()}
         builder = BusBuilder(settings, self.services, self.router, senders)
@@ -139,7 +152,10 @@ class Messenger:
         application = Application(
             self.buses, self.settings.default_bus, self.handlers, self.sources
         )
-        return Worker(application, queues, parsed, self._listeners, self.runtime_dir)
+        beside: AbstractContextManager[None] = nullcontext()
+        if self._publishing and any(it.name in self._publishing.transports for it, _ in queues):
+            beside = self._publishing.beside_a_worker()
+        return Worker(application, queues, parsed, self._listeners, self.runtime_dir, beside)
 
     @property
     def consumable(self) -> list[str]:
@@ -152,6 +168,12 @@ class Messenger:
             and source.sender not in failure_senders
             and name != self.settings.messenger.failure_transport
         ]
+
+    @property
+    def publishing(self) -> "Publishing":
+        if self._publishing is None:
+            raise ConfigError("Nothing is published. Add `publish:` under `messenger:`.")
+        return self._publishing
 
     @property
     def runtime_dir(self) -> Path:
@@ -187,6 +209,8 @@ class Messenger:
             source.sender.close()
         for database, _, _ in self._databases:
             database.close()
+        if self._publishing:
+            self._publishing.close()
 
     def __enter__(self) -> Self:
         return self
@@ -209,7 +233,14 @@ class Messenger:
         for instance in (self, self.bus(), self.catalog):
             services.offer_by_type(instance)
 
-    def _find_handlers(self) -> dict[str, HandlerRegistry]:
+    def _publish_builder(self) -> "PublishBuilder | None":
+        if self.settings.messenger.publish is None:
+            return None
+        from bridge.config.publishing import PublishBuilder
+
+        return PublishBuilder(self.settings, self.services, self.catalog)
+
+    def _find_handlers(self) -> list[Handler]:
         settings = self.settings
         found = Subscribers(self.services, self.catalog, self.buses, settings.messenger.transports)
         for name in self.services.names:
@@ -218,10 +249,9 @@ class Messenger:
         for index, entry in enumerate(settings.messenger.subscribers):
             with settings.at("subscribers", index):
                 found.add(entry)
-        return {
-            name: HandlerRegistry(h for h in found.handlers if h.options.bus in (None, name))
-            for name in self.buses
-        }
+        with settings.at("subscribers"):
+            found.resolve_names()
+        return found.handlers
 
 
 def _has_queues(source: Source) -> bool:

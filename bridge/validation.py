@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|[smhdw]|(?:sec|second|min|minute|hour|day|week)s?)")
-_SECRET_KEYS = {"password", "auth", "sentinel_auth", "dsn", "connections"}
+_SECRET_KEYS = {"password", "auth", "sentinel_auth", "api_key", "targets", "dsn", "connections"}
 
 
 def _seconds(value: object) -> object:

@@ -1,15 +1,18 @@
-"""Runs the shop and billing as separate processes: on MESSENGER_TRANSPORT_DSN, or on SQLite."""
+"""Runs the shop and billing, on MESSENGER_TRANSPORT_DSN or on SQLite, and then the catalogue."""
 
 import json
 import os
 import queue
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
+
+from bridge.publish import Reader
 
 Lines = queue.SimpleQueue[str]
 
@@ -29,9 +32,8 @@ def run(service: str, *arguments: str) -> str:
 
 @contextmanager
 def worker(service: str, lines: Lines) -> Iterator[None]:
-    process = subprocess.Popen(
-        command(service, "consume", "incoming"), stderr=subprocess.PIPE, text=True
-    )
+    consume = command(service, "consume", "--all")
+    process = subprocess.Popen(consume, stderr=subprocess.PIPE, text=True)
 
     def relay() -> None:
         for line in process.stderr or ():
@@ -63,7 +65,7 @@ def place_order(title: str, order_id: int, currency: str) -> None:
     run("shop", "dispatch", "shop.order.placed", json.dumps(fields))
 
 
-def main() -> None:
+def show_the_bridge() -> None:
     lines = Lines()
     for service in ("shop", "billing"):
         run(service, "setup-transports")
@@ -79,7 +81,36 @@ def main() -> None:
     print("\n$ messenger failed:show", run("billing", "failed:show"), sep="\n", end="")
 
 
+def show_the_catalogue(folder: Path) -> None:
+    os.environ["DATABASE_URL"] = f"sqlite:///{folder}/catalogue.db"
+    os.environ["STORAGE_DSN"] = storage = f"sqlite:///{folder}/storage.db"
+
+    def publish_and_read(title: str) -> None:
+        print(f"\n{title}", flush=True)
+        consume = command("catalogue", "consume", "--all", "--until-empty")
+        subprocess.run(consume, stderr=subprocess.DEVNULL, check=True)
+        with Reader(storage) as reader:
+            for store, locale in (("DE", "de_DE"), ("AT", "en_US")):
+                product = reader.get_by("product", "sku", "KET-1", store=store, locale=locale)
+                label = reader.get("translation", "cart.add", locale=locale)["value"]
+                print(f"  {store} {locale}  {product}  [{label}]")
+
+    with closing(sqlite3.connect(folder / "catalogue.db")) as database:
+        database.executescript((Path(__file__).parent / "catalogue/schema.sql").read_text())
+        run("catalogue", "publish:setup")
+        run("catalogue", "publish:trigger-events")
+        publish_and_read("4. A catalogue is published, and a storefront reads it by SKU")
+        database.executescript("""
+            UPDATE product SET price = 3400 WHERE sku = 'KET-1';
+            UPDATE stock SET quantity = 0 WHERE store = 'AT';
+            UPDATE translation SET value = 'Buy now' WHERE locale = 'en_US';
+        """)
+        publish_and_read("5. Plain SQL changes a price, a stock level and a translation")
+    print("\n$ messenger sync:audit", run("catalogue", "sync:audit"), sep="\n", end="")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.environ.setdefault("MESSENGER_TRANSPORT_DSN", f"sqlite:///{folder}/broker.db")
-        main()
+        show_the_bridge()
+        show_the_catalogue(Path(folder))

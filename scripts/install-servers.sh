@@ -29,3 +29,6 @@ from_conda_forge() {
 
 from_conda_forge mongodb mongod mongodb
 from_conda_forge rabbitmq4 rabbitmq-server 'rabbitmq-server>=4'
+from_conda_forge opensearch opensearch opensearch
+# It runs as another user, who could not create this.
+mkdir -p "$prefix"/opensearch/libexec/opensearch/{plugins,extensions}

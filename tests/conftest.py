@@ -5,7 +5,7 @@ import pytest
 
 from bridge.testing import Broker
 from bridge.testing.rig import Rig
-from tests.support.servers import SERVERS, NotInstalled
+from tests.support.servers import SERVERS, NotInstalled, OpenSearch
 
 QUORUM = {"arguments": {"x-queue-type": "quorum"}}
 
@@ -14,9 +14,9 @@ QUORUM = {"arguments": {"x-queue-type": "quorum"}}
 def pytest_collection_modifyitems(items):
     """Tests of one slow-starting server share a pytest process, and so share the server."""
     for item in items:
-        name = getattr(item, "callspec", None) and item.callspec.params.get("broker")
-        name = name or getattr(item.cls, "broker_name", None) or ""
-        if name.startswith("rabbitmq"):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        name = params.get("target") or params.get("broker") or getattr(item.cls, "broker_name", "")
+        if name.startswith(("rabbitmq", "opensearch")):
             item.add_marker(pytest.mark.xdist_group(name.removesuffix("-quorum")))
 
 
@@ -43,7 +43,7 @@ def servers():
 
         def get(name):
             if name not in running:
-                running[name] = started(stack, SERVERS[name]())
+                running[name] = started(stack, {**SERVERS, "opensearch": OpenSearch}[name]())
             return running[name]
 
         yield get

@@ -1,11 +1,14 @@
 import os
 import re
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from bridge.publish import Reader
 from tests.support.apps import on
 from tests.support.servers import SERVERS
 
@@ -27,6 +30,7 @@ def test_the_demo_runs_with_only_the_dsn_changed(broker):
 
     assert "Order 1 has invoice INV-0001" in output
     assert "retry 1" in output
+    assert "[Buy now]" in output
     assert "Mailed the receipt of order 2" in output
     assert re.search(r"shop.order.placed +billing +1 .* we do not invoice in XYZ", output)
 
@@ -55,3 +59,26 @@ def test_the_project_in_the_readme_runs(tmp_path):
     )
 
     assert re.findall(r"Invoicing order (\d)", output) == ["8", "7"]
+
+
+@on("rabbitmq")
+def test_a_storefront_without_the_database_applies_the_catalogues_messages(broker, tmp_path):
+    shared = {"MESSENGER_TRANSPORT_DSN": broker.dsn}
+    catalogue = shared | {"APP_ENV": "split", "DATABASE_URL": f"sqlite:///{tmp_path}/source.db"}
+    storefront = shared | {"STORAGE_DSN": f"sqlite:///{tmp_path}/storage.db"}
+    with closing(sqlite3.connect(tmp_path / "source.db")) as database:
+        database.executescript((ROOT / "examples/catalogue/schema.sql").read_text())
+
+    for service, environment, *arguments in [
+        ("storefront", storefront, "setup-transports"),
+        ("catalogue", catalogue, "publish:setup"),
+        ("catalogue", catalogue, "publish:trigger-events"),
+        ("catalogue", catalogue, "consume", "--all", "--until-empty"),
+        ("storefront", storefront, "consume", "--until-empty"),
+    ]:
+        python(
+            "-m", "bridge", "-c", f"examples/{service}/messenger.yaml", *arguments, **environment
+        )
+
+    with Reader(storefront["STORAGE_DSN"]) as reader:
+        assert reader.get("product", 2, store="AT", locale="de_DE")["name"] == "Becher"

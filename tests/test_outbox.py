@@ -16,11 +16,10 @@ from bridge.stamps import (
 )
 from bridge.testing.rig import wait_until
 from bridge.transports import Packet
-from tests.support.apps import QUICK, Ping, Pong, failures, local, on, queued, stored
+from tests.support.apps import QUICK, Ping, Pong, failures, local, on, on_databases, queued, stored
 from tests.support.ledger import Booked, book
 from tests.support.servers import Redis
 
-databases = on("sqlite", "postgresql", "mysql")
 TRANSACTIONAL = {"main": {"middleware": ["transaction"]}}
 
 
@@ -67,7 +66,7 @@ def shop(rig):
     return Shop(rig)
 
 
-@databases
+@on_databases
 @pytest.mark.parametrize("kind", ["session", "connection"])
 def test_only_a_committed_transaction_sends(shop, kind):
     messenger = shop.open(work={"outbox": "outbox"})
@@ -85,7 +84,7 @@ def test_only_a_committed_transaction_sends(shop, kind):
     assert (shop.effects(), stored(messenger, "outbox")) == ([2], [])
 
 
-@databases
+@on_databases
 def test_an_async_session_is_joined(shop):
     messenger = shop.open(work={"outbox": "outbox"})
 
@@ -138,7 +137,7 @@ def test_the_relay_keeps_keys_ids_and_delays_and_needs_no_classes(shop):
     assert ["No queue binds 'test.pong'" in it.error for it in failures(relay)] == [True]
 
 
-@databases
+@on_databases
 def test_the_relay_waits_out_an_outage_and_keeps_the_order(shop, rig, own_server):
     server = own_server(Redis())
     server.stop()
@@ -167,7 +166,7 @@ def test_a_row_that_commits_late_is_still_relayed(shop):
     assert messenger.consume("outbox", until_empty=True) == 1
 
 
-@databases
+@on_databases
 def test_handlers_and_what_they_dispatch_commit_or_roll_back_together(shop):
     attempts = []
 
@@ -196,7 +195,7 @@ def test_handlers_and_what_they_dispatch_commit_or_roll_back_together(shop):
     assert [len(stored(messenger, name)) for name in ("outbox", "after")] == [1, 1]
 
 
-@databases
+@on_databases
 def test_async_handlers_get_an_async_session(shop):
     async def books(message: Booked, session: AsyncSession, bus: MessageBus):
         await session.execute(message.insert)
@@ -240,7 +239,7 @@ def test_a_handler_that_rolls_back_is_not_taken_for_a_success(shop):
     assert "begin_nested" in failures(messenger)[0].error
 
 
-@databases
+@on_databases
 def test_the_inbox_gives_each_handler_one_effect(shop):
     @handler(batch_size=10)
     def books_many(messages: list[Booked], session: Session):
@@ -276,7 +275,7 @@ def test_a_message_without_an_id_needs_an_idempotency_key(shop):
     assert ["idempotency_key" in it.error for it in failures(messenger)] == [True]
 
 
-@databases
+@on_databases
 def test_the_inbox_forgets_after_its_time(shop):
     messenger = shop.open(book, work={"inbox": {"keep": "100ms"}})
 
@@ -288,7 +287,7 @@ def test_the_inbox_forgets_after_its_time(shop):
     assert wait_until(is_handled_again)
 
 
-@databases
+@on_databases
 def test_what_could_not_leave_after_the_commit_leaves_on_the_retry(shop, monkeypatch):
     def books_and_tells(message: Booked, session: Session, bus: MessageBus):
         session.execute(message.insert)
@@ -314,7 +313,7 @@ def test_an_inbox_needs_the_transaction_middleware():
         queued(book, transport={"inbox": True})
 
 
-@databases
+@on_databases
 @pytest.mark.timeout(400)
 def test_ten_thousand_messages_have_ten_thousand_effects_under_sigkill(shop, rig, servers):
     work = {"dsn": servers("redis").dsn, "outbox": "outbox", "inbox": True}

@@ -56,6 +56,7 @@ class Survey:
                 }
                 for bus in buses
                 for handler in messenger.handlers[bus.name].all
+                if not handler.name.startswith("publish.")
             ],
             "routes": [
                 {
@@ -66,6 +67,9 @@ class Survey:
                 for key, route in messenger.router.routes.items()
             ],
             "transports": [_transport_row(source) for source in messenger.sources.values()],
+            "events": messenger.publishing.event_map
+            if messenger.settings.messenger.publish
+            else [],
             "consumers": [
                 {"name": name, **config.model_dump(include=_CONSUMER_KEYS)}
                 for name, config in messenger.settings.messenger.consumers.items()

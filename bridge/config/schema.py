@@ -167,6 +167,7 @@ class MessengerConfig(Section):
     serializer: SerializerConfig = _empty(SerializerConfig)
     failure_transport: str | None = None
     consumers: dict[str, ConsumerConfig] = _empty(dict)
+    publish: dict[str, Any] | None = Field(default=None, repr=False)
     runtime_dir: str = "var/messenger"
 
     refused: ClassVar = {

@@ -142,6 +142,17 @@ class Services:
             return self.wire(entry, mark_references(arguments))()
         return entry
 
+    def class_and_provider(self, entry: Any) -> tuple[Any, Provider]:
+        """For a service's name, a class or its path, or an instance. Nothing is built yet."""
+        if isinstance(entry, str) and (name := entry.removeprefix("@")) in self:
+            return self.type_of(name) or type(self.get(name)), self.provider(name)
+        target = import_object(entry)
+        return (
+            (target, self.wire(target))
+            if isinstance(target, type)
+            else (type(target), lambda: target)
+        )
+
     def wire(self, maker: Any, arguments: Any = None, *, shared: bool = True) -> Provider:
         """A provider that calls `maker` with these arguments, and fills the rest in by type."""
         title = qualified_name(maker)

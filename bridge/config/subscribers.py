@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -62,6 +63,25 @@ class Subscribers:
         else:
             self._add_handler(target)
 
+    def resolve_names(self) -> None:
+        """Once every class is known, give each handler of a name the classes that it matches."""
+        self.handlers = [
+            replace(handler, message_class=message_class)
+            for handler in self.handlers
+            for message_class in self._classes_of(handler)
+        ]
+
+    def _classes_of(self, handler: Handler) -> list[type]:
+        wanted = handler.message_class
+        if not isinstance(wanted, str):
+            return [wanted]
+        if classes := self._catalog.matching(wanted):
+            return list(classes)
+        raise ConfigError(
+            f"{handler.name} handles '{wanted}', and no known message has that name. "
+            + suggest(wanted, self._catalog.classes)
+        )
+
     def _scan(self, module: ModuleType) -> None:
         for member in list(vars(module).values()):
             is_own = getattr(member, "__module__", None) == module.__name__
@@ -100,7 +120,8 @@ class Subscribers:
                         f"The handler {name} sets {option} to '{value}', which does not exist. "
                         + suggest(value, known)
                     )
-            self._catalog.add_family(handler.message_class)
+            if not isinstance(handler.message_class, str):
+                self._catalog.add_family(handler.message_class)
         self.handlers += handlers
 
 

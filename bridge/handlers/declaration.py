@@ -43,8 +43,11 @@ class Subscriber:
     """A class that handles messages. Its constructor's arguments come from `services:`."""
 
     @classmethod
-    def handled_messages(cls) -> Iterable[type | tuple[type, Mapping[str, Any]]]:
-        """Yield message classes, or (class, options). By default, what `__call__` accepts."""
+    def handled_messages(cls) -> Iterable[type | str | tuple[type | str, Mapping[str, Any]]]:
+        """Yield message classes or names, alone or with options. By default, what `__call__` takes.
+
+        A name may hold `*`, and stands for the known classes that it matches.
+        """
         return ()
 
 

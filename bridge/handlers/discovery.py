@@ -16,7 +16,8 @@ from bridge.text import qualified_name
 @dataclass(eq=False)
 class Handler:
     name: str
-    message_class: type
+    #: Or a name with wildcards, until `Subscribers` has replaced it by the classes that match.
+    message_class: Any
     options: HandlerOptions
     is_async: bool
     #: The parameters after the message that have no default, with their types.
@@ -87,7 +88,7 @@ def alternatives(annotation: Any) -> list[Any]:
     return [annotation]
 
 
-def _declarations(owner: type) -> Iterator[tuple[type | None, str | None, HandlerOptions]]:
+def _declarations(owner: type) -> Iterator[tuple[Any, str | None, HandlerOptions]]:
     """(message class if stated, method, options) for each way in which a class declares one."""
     marked = [(options.method, options) for options in marks_of(owner)]
     for name, method in inspect.getmembers_static(owner):
@@ -131,7 +132,7 @@ def _read(
     if message_class is None and options.batch_size:
         accepted = next(iter(get_args(accepted)), None) if get_origin(accepted) else None
     for member in alternatives(accepted):
-        if not is_message_class(member):
+        if not is_message_class(member) and not (message_class and isinstance(member, str)):
             example = "list[OrderPlaced]" if options.batch_size else "OrderPlaced"
             raise ConfigError(
                 f"The handler {name} does not say which message it handles. Annotate "

@@ -19,7 +19,7 @@ class Router:
     """
 
     def __init__(self, routes: Mapping[type | str, Route]) -> None:
-        self.routes = routes
+        self.routes = dict(routes)
 
     def routes_of(self, message_class: type) -> list[Route]:
         name = getattr(message_class, "message_name", "")

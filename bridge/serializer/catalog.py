@@ -1,6 +1,7 @@
 """Which class a name on the wire stands for. Only classes listed here are ever built."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from bridge.errors import ConfigError, UnknownMessage
 from bridge.messages import NamedMessage, NamedModel, name_of
@@ -36,6 +37,11 @@ class MessageCatalog:
         for member in descendants(base):
             if "message_name" in vars(member):
                 self.add(member)
+
+    def matching(self, pattern: str) -> list[type[NamedMessage]]:
+        """The classes that have a name which a pattern with `*` matches."""
+        named = self.classes.items()
+        return list(dict.fromkeys(found for name, found in named if fnmatchcase(name, pattern)))
 
     def find(self, name: str) -> type[NamedMessage]:
         try:

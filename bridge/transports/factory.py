@@ -35,6 +35,7 @@ _EXTRAS = {
     "psycopg": "postgres",
     "pymongo": "mongodb",
     "pymysql": "mysql",
+    "urllib3": "search",
 }
 
 

@@ -8,13 +8,14 @@ from datetime import timedelta
 from typing import Protocol
 
 from bridge.envelope import Envelope
-from bridge.errors import RecoverableError, UnrecoverableError
+from bridge.errors import Postponed, RecoverableError, UnrecoverableError
 from bridge.stamps import MAX_DELAY_MS, RedeliveryStamp
 
 #: Where even a `RecoverableError` ends.
 MAX_RECOVERABLE_RETRIES = 100
 
 _LONGEST_EXTRA_WAIT_MS = 3_600_000
+_LONGEST_POSTPONEMENT_MS = 10_000
 
 
 class RetryStrategy(Protocol):
@@ -62,6 +63,8 @@ def next_delay(
     strategy: RetryStrategy, envelope: Envelope, errors: Sequence[BaseException]
 ) -> int | None:
     """Milliseconds until the next attempt, or None if the message is to be parked."""
+    if all(isinstance(error, Postponed) for error in errors):
+        return min(250 << min(retries_of(envelope), 10), _LONGEST_POSTPONEMENT_MS)
     hopeful = [error for error in errors if not isinstance(error, UnrecoverableError)]
     recoverable = [error for error in hopeful if isinstance(error, RecoverableError)]
     insists = recoverable and retries_of(envelope) < MAX_RECOVERABLE_RETRIES

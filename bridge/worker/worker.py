@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from bridge.errors import BridgeError, NoHandlerForMessage, UnknownMessage
@@ -44,7 +44,10 @@ class Worker:
         settings: WorkerSettings,
         listeners: Iterable[tuple[type, Listener]],
         runtime_dir: Path,
+        beside: AbstractContextManager[None],
     ) -> None:
+        """`beside` is entered before the first message, and left after the last."""
+        self._beside = beside
         self._settings = settings
         handlers = [handler for bus in application.handlers.values() for handler in bus.all]
         has_async = any(handler.is_async for handler in handlers)
@@ -71,7 +74,7 @@ class Worker:
             logger.info(
                 "Consuming %s: %s at %s", source.name, feeder.queue, source.transport.address
             )
-        with stopping_on_signals(self._wind_down), ExitStack() as cleanup:
+        with stopping_on_signals(self._wind_down), self._beside, ExitStack() as cleanup:
             self._monitor.start()
             cleanup.callback(self._monitor.close)
             for feeder in self._feeders:

@@ -61,3 +61,11 @@ def running(messenger, *transports, **settings):
         finally:
             worker.stop()
         finished.result()
+
+
+on_databases = on("sqlite", "postgresql", "mysql")
+
+
+def into(*targets):
+    """Run a test with each of these publish targets."""
+    return pytest.mark.parametrize("target", targets, indirect=True)

@@ -280,6 +280,7 @@ class MariaDb(Server):
             *(program("mariadbd", "/usr/sbin/mariadbd"), *self.settings),
             *("--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/socket"),
             "--default-time-zone=+09:00",
+            "--character-set-server=utf8mb4",
         ]
 
     def is_up(self):
@@ -312,6 +313,53 @@ class Beanstalkd(Server):
     def command(self):
         listening = ["-l", "127.0.0.1", "-p", self.port]
         return [program("beanstalkd"), *listening, "-b", self.folder, "-z", self.max_job_bytes]
+
+
+class OpenSearch(Server):
+    user = "nobody" if os.geteuid() == 0 else None
+    home = CONDA_PREFIX / "opensearch/libexec/opensearch"
+
+    @property
+    def dsn(self):
+        return f"opensearch://127.0.0.1:{self.port}"
+
+    def prepare(self):
+        program(self.home / "bin/opensearch")
+        config = self.folder / "config"
+        config.mkdir()
+        (config / "log4j2.properties").write_text(
+            (self.home / "config/log4j2.properties").read_text()
+        )
+        options = (self.home / "config/jvm.options").read_text().splitlines()
+        (config / "jvm.options").write_text("\n".join(it for it in options if "logs/" not in it))
+        (config / "opensearch.yml").write_text(
+            f"network.host: 127.0.0.1\nhttp.port: {self.port}\ntransport.port: {free_port()}\n"
+            f"path.data: {self.folder}/data\npath.logs: {self.folder}/logs\n"
+            "discovery.type: single-node\n"
+            "cluster.routing.allocation.disk.threshold_enabled: false\n"
+        )
+        for folder in (self.folder, config) if self.user else ():
+            shutil.chown(folder, self.user)
+
+    def environment(self):
+        return {
+            "OPENSEARCH_JAVA_HOME": str(CONDA_PREFIX / "opensearch/lib/jvm"),
+            "OPENSEARCH_JAVA_OPTS": "-Xms512m -Xmx512m -XX:TieredStopAtLevel=1",
+            "OPENSEARCH_PATH_CONF": str(self.folder / "config"),
+            "OPENSEARCH_TMPDIR": str(self.folder),
+        }
+
+    def command(self):
+        return [self.home / "bin/opensearch"]
+
+    def call(self, method, path, body=None):
+        import urllib3
+
+        url = f"http://127.0.0.1:{self.port}/{path}"
+        return urllib3.request(method, url, json=body, retries=False, timeout=30).json()
+
+    def is_up(self):
+        return self.call("GET", "_cluster/health")["status"] != "red"
 
 
 SERVERS = {

@@ -8,9 +8,7 @@ from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take
 from bridge.transports import Packet
-from tests.support.apps import failures, on, stored
-
-databases = on("sqlite", "postgresql", "mysql")
+from tests.support.apps import failures, on, on_databases, stored
 
 
 def execute(transport, statement, *parameters):
@@ -23,7 +21,7 @@ def peek(rig, *arguments):
     return {json.loads(it["body"])["number"]: (it["state"], it["attempts"]) for it in listed}
 
 
-@databases
+@on_databases
 def test_each_message_shows_its_state_and_attempts(rig):
     retry_late = {"retry_strategy": {"delay": 3_600_000}}
     messenger = rig.open({"work": rig.queue("work") | retry_late})
@@ -41,7 +39,7 @@ def test_each_message_shows_its_state_and_attempts(rig):
     }
 
 
-@databases
+@on_databases
 def test_handled_messages_are_kept_for_a_while_and_waiting_ones_for_ever(rig):
     messenger = rig.open({"work": rig.queue("work", keep_handled="1h")})
     messenger.dispatch_many([Probe(1), Probe(2)])
@@ -56,7 +54,7 @@ def test_handled_messages_are_kept_for_a_while_and_waiting_ones_for_ever(rig):
     assert peek(rig, "--handled") == {2: ("handled", 0)}
 
 
-@databases
+@on_databases
 def test_a_fan_out_that_fails_leaves_no_copy(rig, monkeypatch):
     messenger = rig.open({"work": rig.exchange({"a": ["#"], "b": ["#"]})})
 
@@ -70,7 +68,7 @@ def test_a_fan_out_that_fails_leaves_no_copy(rig, monkeypatch):
     assert stored(messenger, queue=rig.name("a")) == stored(messenger, queue=rig.name("b")) == []
 
 
-@databases
+@on_databases
 @pytest.mark.parametrize("headers", ["[]", "{}", "", "not json", '{"broken', ' {"a": "ż"}'])
 def test_a_row_with_odd_headers_is_parked(rig, headers):
     messenger = rig.open({"work": rig.queue("work")})

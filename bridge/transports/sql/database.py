@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -127,6 +127,27 @@ class Database:
         """Run SQL whose parameters are written as `?`. Compiling would cost more than it does."""
         statement = statement.replace("?", self.dialect.placeholder)
         return connection.exec_driver_sql(statement, parameters)
+
+    def insert_rows(
+        self,
+        connection: Connection,
+        table: Table,
+        columns: Sequence[str],
+        rows: Sequence[Sequence[Any]],
+        on_conflict: str = "",
+    ) -> None:
+        """Insert in order, through the driver's quickest way for many rows."""
+        if not rows:
+            return
+        opening = f"INSERT INTO {self.quote(table)} ({', '.join(columns)})"
+        if self.dialect.name == "postgresql":
+            types = (table.c[name].type.compile(connection.dialect) for name in columns)
+            arrays = ", ".join(f"%b::{kind.partition('(')[0]}[]" for kind in types)
+            statement = f"{opening} SELECT * FROM unnest({arrays}) {on_conflict}"
+            connection.exec_driver_sql(statement, tuple(map(list, zip(*rows, strict=True))))
+        else:
+            marks = ", ".join([self.dialect.placeholder] * len(columns))
+            connection.exec_driver_sql(f"{opening} VALUES ({marks}) {on_conflict}", list(rows))
 
     def quote(self, table: Table) -> str:
         return self._engine.dialect.identifier_preparer.format_table(table)

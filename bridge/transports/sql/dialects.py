@@ -1,6 +1,7 @@
 """What differs between the three databases."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from math import ceil
 from typing import Any
 
@@ -17,6 +18,7 @@ class Dialect(ABC):
     default_port: int | None
     placeholder = "%s"
     skip_locked = "FOR UPDATE SKIP LOCKED"
+    has_row_locks = True
     #: The database's clock in UTC, cut to the second as PHP writes it.
     this_second: str
 
@@ -30,6 +32,19 @@ class Dialect(ABC):
     @abstractmethod
     def as_bytes(self, column: str) -> str:
         """SQL that reads a text column undecoded, so that bad text cannot fail a whole claim."""
+
+    def any_of(self, column: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
+        """A condition that the column has one of the values, and its parameters."""
+        return f"{column} IN ({', '.join('?' * len(values))})", list(values)
+
+    def upsert(self, key: Sequence[str], updated: Sequence[str]) -> str:
+        """The end of an INSERT that updates these columns where the key exists."""
+        assignments = ", ".join(f"{column} = excluded.{column}" for column in updated)
+        return f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {assignments}"
+
+    def lock_existing(self, key: Sequence[str]) -> str:
+        """The end of an INSERT that locks the row, and writes nothing, where the key exists."""
+        return f"{self.upsert(key, key[:1])} WHERE false"
 
     @abstractmethod
     def insert_if_absent(self, table: Table) -> Insert: ...
@@ -70,6 +85,7 @@ class Sqlite(Dialect):
     default_port = None
     placeholder = "?"
     skip_locked = ""
+    has_row_locks = False
     this_second = "datetime('now')"
 
     def clock(self, offset: float = 0) -> str:
@@ -127,6 +143,9 @@ class Postgres(Dialect):
     def as_bytes(self, column: str) -> str:
         return f"convert_to({column}, 'UTF8')"
 
+    def any_of(self, column: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
+        return f"{column} = ANY(?)", [list(values)]
+
     def insert_if_absent(self, table: Table) -> Insert:
         return postgresql.insert(table).on_conflict_do_nothing()
 
@@ -175,6 +194,13 @@ class Mysql(Dialect):
 
     def as_bytes(self, column: str) -> str:
         return f"CAST(CONVERT({column} USING utf8mb4) AS BINARY)"
+
+    def upsert(self, key: Sequence[str], updated: Sequence[str]) -> str:
+        assignments = ", ".join(f"{column} = VALUES({column})" for column in updated)
+        return f"ON DUPLICATE KEY UPDATE {assignments}"
+
+    def lock_existing(self, key: Sequence[str]) -> str:
+        return self.upsert(key, key[:1])
 
     def insert_if_absent(self, table: Table) -> Insert:
         return mysql.insert(table).prefix_with("IGNORE")

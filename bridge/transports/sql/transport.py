@@ -99,14 +99,14 @@ class SqlTransport(ListingTransport):
         )
 
     @property
-    def _tables(self) -> list[Table]:
+    def tables(self) -> list[Table]:
         return [self._messages, self._binding_rows] if self.topology.exchange else [self._messages]
 
     def _create(self) -> None:
-        self.database.create(self._tables)
+        self.database.create(self.tables)
 
     def _set_up_within(self, connection: Connection) -> None:
-        for table in self._tables:
+        for table in self.tables:
             if not inspect(connection).has_table(table.name, table.schema):
                 table.create(connection)
         if self.topology.bindings:

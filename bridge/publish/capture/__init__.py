@@ -1,0 +1,1 @@
+"""Database triggers that turn every change into an entity event."""

@@ -1,0 +1,1 @@
+"""Products and glossary translations, in two stores and two locales."""
