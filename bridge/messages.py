@@ -41,7 +41,8 @@ def name_of(message_class: type) -> str:
     name = getattr(message_class, "message_name", None)
     if not isinstance(name, str) or not name:
         raise UnsupportedMessage(
-            f'{title} has no name. Add a line such as message_name = "shop.order.placed" to it.'
+            f'{title} has no name. Add a line such as message_name = "shop.order.placed" to it, '
+            "without a type annotation."
         )
     return name
 

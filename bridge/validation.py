@@ -25,6 +25,16 @@ def _seconds(value: object) -> object:
     return float(match[1]) * _UNITS.get(match[2], _UNITS[match[2][0]])
 
 
+def parse_bytes(size: object) -> object:
+    """Symfony's `128M`, in powers of 1024."""
+    if not isinstance(size, str):
+        return size
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]?)(?:i?b)?", size.strip().lower())
+    if not match:
+        raise ValueError("give bytes, or a size such as 512K, 128M or 1G")
+    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
+
+
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 #: A list that may be written as its only item.
 OneOrMany = Annotated[
@@ -94,6 +104,9 @@ def _explain(root: type[Section], problem: Any) -> str:
 
 
 def _explain_unknown_key(section: type[Section], key: str) -> str:
+    if ":" in str(key):
+        # What follows the colon is a value, and may be a password.
+        return f"Put a space after '{key.partition(':')[0]}:'."
     if key in section.refused:
         return f"'{key}' is not supported here: {section.refused[key]}."
     homes = [

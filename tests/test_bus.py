@@ -1,3 +1,4 @@
+import functools
 import logging
 from dataclasses import dataclass
 
@@ -287,3 +288,64 @@ def test_dispatch_many_sends_what_came_before_a_bad_message():
         messenger.dispatch_many([Ping(1), Ping(2), Ping("three"), Ping(4)])
 
     assert len(stored(messenger)) == 2
+
+
+@handler
+@functools.cache
+def cached(message: Pong, envelope: Envelope | None = None):
+    return envelope.message
+
+
+def test_a_wrapped_handler_is_found_and_given_what_it_declares():
+    assert local(__name__).query(Pong(3)) == Pong(3)
+
+
+def test_handled_messages_may_be_a_mapping_with_plain_and_batch_entries():
+    seen = []
+
+    class Mixed(Subscriber):
+        @classmethod
+        def handled_messages(cls):
+            return {Ping: {"batch_size": 5}, Pong: {}}
+
+        def __call__(self, given):
+            seen.append(given)
+
+    messenger = queued(Mixed)
+    messenger.dispatch_many([Pong(), Ping()])
+    messenger.consume(until_empty=True)
+
+    assert seen == [Pong(), [Ping()]]
+
+
+def test_two_services_of_one_class_both_run():
+    class Answer:
+        def __init__(self, value):
+            self.value = value
+
+        def __call__(self, message: Ping):
+            return self.value
+
+    services = {name: {"class": Answer, "arguments": [name]} for name in "ab"}
+
+    assert results(local("a", "b", "a", services=services).dispatch(Ping())) == ["a", "b"]
+
+
+def test_code_that_would_silently_do_nothing_is_refused():
+    def yields(message: Ping):
+        yield
+
+    def forgets_to_return(envelope, call_next):
+        call_next(envelope)
+
+    with pytest.raises(ConfigError, match="has a `yield`"):
+        local(yields)
+    with pytest.raises(ConfigError, match="forgets_to_return must `return"):
+        local(double, buses={"b": {"middleware": [forgets_to_return]}}).dispatch(Ping())
+
+
+def test_a_class_in_a_script_is_routed_like_the_one_in_its_module():
+    members = {"__module__": "__main__", "message_name": "test.ping"}
+    in_script = dataclass(type("Ping", (NamedMessage,), members))
+
+    assert queued(routing={Ping: "work"}).dispatch(in_script()).last(SentStamp)

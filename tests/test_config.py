@@ -7,6 +7,7 @@ import pytest
 from dependency_injector import containers, providers
 
 from bridge import ConfigError, MessageBus, Messenger, Subscriber
+from bridge.config.environment import read_environment
 from bridge.config.placeholders import Placeholders
 from bridge.headers import ROUTING_KEY
 from bridge.transports.dsn import Dsn
@@ -75,6 +76,7 @@ BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
         (transport("dsn: [amqp://u:hunter2@host]"), 4, "'dsn' is wrong"),
         (transport("dsn: sqlite://"), 4, "names a file"),
         (transport("dsn: doctrine://default"), 4, "no connection 'default'"),
+        (transport(MEMORY, "options: {password:hunter2}"), 5, "space after"),
         (transport("options: {}"), 3, "'dsn' is missing"),
         (transport(MEMORY, "bus: nope"), 5, "There is no bus 'nope'"),
         (transport(MEMORY, "exchange: {}"), 5, "indent it under 'options:'"),
@@ -301,3 +303,33 @@ def test_the_long_form_of_the_php_bundle_works(load):
 
     assert stored(messenger, "incoming")[0].headers[ROUTING_KEY] == "pl.test.ping"
     assert (envelope.message, envelope.stamps[-1].bus_name) == (Ping(), "shared.message.bus")
+
+
+def test_env_files_expand_earlier_values_but_not_between_single_quotes(tmp_path):
+    (tmp_path / ".env").write_text("BASE=/srv\nSECRET='a${BASE}c'\n")
+    (tmp_path / ".env.local").write_text("FOLDER=${BASE}/app\n")
+
+    environment = read_environment(tmp_path)
+
+    assert (environment["SECRET"], environment["FOLDER"]) == ("a${BASE}c", "/srv/app")
+
+
+def test_a_decimal_is_a_number_and_keeps_its_spelling_as_text(load):
+    messenger = load("""
+        services: {price: {class: queue.Queue, arguments: [19.90]}}
+        messenger: {routing_key_prefix: 1.10}
+    """)
+
+    assert messenger.services.get("price").maxsize == 19.9
+    assert messenger.settings.messenger.routing_key_prefix == "1.10"
+
+
+class PartlyReadable:
+    def __init__(self, english: "English | None" = None, other: "NotImported" = None):  # noqa: F821
+        self.english = english
+
+
+def test_one_unreadable_annotation_spoils_no_other():
+    services = local(services={"english": English, "user": PartlyReadable}).services
+
+    assert services.get("user").english is services.get("english")

@@ -1,5 +1,6 @@
 import asyncio
 import random
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import pytest
@@ -341,3 +342,24 @@ def test_ten_thousand_messages_have_ten_thousand_effects_under_sigkill(shop, rig
 
     assert shop.effects() == list(range(10_000))
     assert failures(messenger) == []
+
+
+def test_a_savepoint_undoes_what_was_dispatched_and_handled_in_it(shop):
+    def books_and_fails(message: Booked, session: Session, bus: MessageBus):
+        session.execute(message.insert)
+        bus.dispatch(Pong(message.number))
+        raise ValueError
+
+    def carries_on(message: Ping, session: Session, bus: MessageBus):
+        bus.dispatch(Pong(7))
+        with suppress(HandlerFailed), session.begin_nested() if message.number else nullcontext():
+            bus.dispatch(shop.booked(1))
+
+    messenger = shop.open(books_and_fails, carries_on, routing={Pong: "outbox"})
+
+    with pytest.raises(HandlerFailed):
+        messenger.dispatch(Ping(0))
+    messenger.dispatch(Ping(1))
+
+    assert shop.effects() == []
+    assert [delivery.body for delivery in stored(messenger, "outbox")] == [b'{"number":7}']

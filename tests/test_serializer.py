@@ -4,12 +4,20 @@ from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, Literal, Optional
 from uuid import UUID, uuid4
 
 import marshmallow
 import pytest
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
 
 from bridge import (
     ConfigError,
@@ -379,3 +387,69 @@ def test_what_real_symfony_wrote_is_decoded(path):
     assert capture["expected"]["name"] in (message.message_name, message.php_class)
     if expected:
         assert message.placed_at.utcoffset() == timedelta(hours=1)
+
+
+class Cat(BaseModel):
+    pet_type: Literal["cat"]
+
+
+class Dog(BaseModel):
+    pet_type: Literal["dog"]
+
+
+class Awkward(NamedModel):
+    message_name = "test.awkward"
+    model_config = ConfigDict(strict=True)
+
+    order_id: int = Field(0, validation_alias=AliasChoices("order_id", "oid"))
+    my_pet: Cat | Dog = Field(discriminator="pet_type")
+    either: dict[int, str] | list[str]
+    days: dict[str, date]
+
+    def __init__(self, **fields):
+        super().__init__(**fields)
+
+
+class Validated(NamedModel):
+    message_name = "test.validated"
+    order_id: int
+
+    @model_validator(mode="before")
+    @classmethod
+    def read_by_declared_name(cls, fields):
+        return {"order_id": abs(fields["order_id"])}
+
+
+@dataclass
+class Generated(NamedMessage):
+    message_name = "test.generated"
+    key: UUID = field(init=False, default_factory=uuid4)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        Awkward(oid=5, my_pet=Dog(pet_type="dog"), either=["a"], days={"a": date(2027, 1, 2)}),
+        Validated(order_id=5),
+        Generated(),
+    ],
+)
+def test_what_we_write_reads_back_the_same(message):
+    assert read(type(message), written(message)) == message
+
+
+def test_fields_are_never_lost_to_a_base_class_or_a_shared_name():
+    @dataclass
+    class Flat(Address):
+        floor: int
+
+    @dataclass
+    class Lines(NamedMessage):
+        message_name = "test.lines"
+        line_1: str
+        line1: str
+
+    with pytest.raises(InvalidMessage, match=r"floor would be lost\. Annotate it Address \| Flat"):
+        written(Order(ship_to=Flat("A", "1", 2)))
+    with pytest.raises(UnsupportedMessage, match="both written 'line1'"):
+        written(Lines("a", "b"))

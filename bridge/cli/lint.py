@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 from bridge.cli.survey import Survey
 from bridge.errors import UnsupportedMessage
+from bridge.handlers import Subscriber
+from bridge.handlers.discovery import declares_handlers
 from bridge.messages import NamedMessage
 from bridge.messenger import Messenger
 from bridge.serializer import SymfonySerializer
 from bridge.serializer.catalog import php_class_of
-from bridge.text import suggest
+from bridge.text import qualified_name, suggest
 from bridge.transports.in_memory import SyncTransport
 
 
@@ -22,6 +24,7 @@ def findings_for(messenger: Messenger) -> Iterator[Finding]:
     classes = Survey(messenger).classes
     for message_class in dict.fromkeys(classes.values()):
         yield from _check_message(messenger, message_class)
+    yield from _idle_subscribers()
     for key in messenger.router.routes:
         if isinstance(key, str) and not key.endswith("*") and key not in classes:
             problem = f"The route '{key}' names no message that is known here."
@@ -32,6 +35,13 @@ def findings_for(messenger: Messenger) -> Iterator[Finding]:
             if topology.exchange_type == "topic" and not options.binding_keys:
                 problem = f"The queue '{queue}' of '{name}' has no binding_keys"
                 yield Finding("warning", f"{problem}, so the topic exchange sends it nothing.")
+
+
+def _idle_subscribers() -> Iterator[Finding]:
+    for subscriber in Subscriber.__subclasses__():
+        if not subscriber.__subclasses__() and not declares_handlers(subscriber):
+            problem = f"{qualified_name(subscriber)} handles nothing."
+            yield Finding("warning", f"{problem} Give it __call__ or handled_messages.")
 
 
 def _check_message(messenger: Messenger, message_class: type[NamedMessage]) -> Iterator[Finding]:

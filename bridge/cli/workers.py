@@ -51,9 +51,12 @@ def consume(
     no_ack: Annotated[
         bool, Option("--no-ack", help="Run handlers on what is queued, and consume nothing.")
     ] = False,
+    # Symfony's, so that its command lines work. Waits and leases need no flag here.
+    sleep: Annotated[float, Option(hidden=True)] = 0,
+    keepalive: Annotated[float, Option(hidden=True)] = 0,
+    no_reset: Annotated[bool, Option("--no-reset", hidden=True)] = False,
 ) -> None:
     """Handle messages until a signal or a limit."""
-    from bridge.config.schema import parse_bytes
     from bridge.worker.supervisor import follow_supervisor
 
     follow_supervisor()
@@ -69,10 +72,6 @@ def consume(
         raise ConfigError("Name transports or give --all, but not both.")
     if not transports and not everything and len(messenger.consumable) > 1:
         raise ConfigError(f"Give --all, or name some of: {', '.join(messenger.consumable)}.")
-    try:
-        max_bytes = parse_bytes(memory_limit)
-    except ValueError as error:
-        raise ConfigError(f"--memory-limit cannot be '{memory_limit}': {error}.") from None
     messenger.consume(
         transports or [],
         queues=[name for entry in queues or () for name in entry.split(",")],
@@ -80,7 +79,7 @@ def consume(
         until_empty=until_empty,
         concurrency=concurrency,
         time_limit=time_limit,
-        memory_limit=max_bytes,
+        memory_limit=memory_limit,
         failure_limit=failure_limit,
         handler_timeout=handler_timeout,
         bus=bus,

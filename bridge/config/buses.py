@@ -10,7 +10,7 @@ from bridge.config.loading import Settings, require_known
 from bridge.config.services import Services
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
-from bridge.handlers.discovery import Handler
+from bridge.handlers.discovery import SESSION_CLASSES, Handler
 from bridge.handlers.registry import HandlerRegistry
 from bridge.middleware.base import Middleware
 from bridge.middleware.bus_name import BusNameMiddleware
@@ -165,8 +165,7 @@ class BusBuilder:
 
 
 def _is_session_class(kind: Any) -> bool:
-    names = ("sqlalchemy.orm.session.Session", "sqlalchemy.ext.asyncio.session.AsyncSession")
-    return isinstance(kind, type) and qualified_name(kind) in names
+    return isinstance(kind, type) and qualified_name(kind) in SESSION_CLASSES
 
 
 def _session_of(kind: type, envelope: Envelope) -> Any:

@@ -1,13 +1,11 @@
 """The whole configuration as one tree: imports and `when@ENV` blocks merged in."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from dotenv import dotenv_values
-
+from bridge.config.environment import read_environment
 from bridge.config.yaml_reader import KeyPath, YamlFile
 from bridge.errors import ConfigError
 from bridge.transports.options import merge
@@ -28,7 +26,7 @@ class Document:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.environment = _read_environment(root)
+        self.environment = read_environment(root)
         self.data: dict[str, Any] = {}
         self._places: dict[KeyPath, str] = {}
 
@@ -89,7 +87,8 @@ class Document:
 
     def _import(self, entry: Import, folder: Path, importers: tuple[Path, ...]) -> None:
         path = folder / entry.resource
-        paths = sorted(path.parent.glob(path.name)) if "*" in path.name else [path]
+        pattern = path.name.replace("**", "*")
+        paths = sorted(path.parent.glob(pattern)) if "*" in pattern else [path]
         for path in paths:
             if path.exists() or not entry.ignore_errors:
                 self._add_file(path, importers)
@@ -131,23 +130,6 @@ class Document:
 def _located(error: ConfigError, path: KeyPath, places: Mapping[KeyPath, str]) -> ConfigError:
     prefixes = (path[:length] for length in range(len(path), -1, -1))
     where = next((places[prefix] for prefix in prefixes if prefix in places), None)
-    return ConfigError(error.problem, path=path, where=where or ".".join(map(str, path)))
-
-
-def _read_environment(root: Path) -> dict[str, str]:
-    """Symfony's order of .env files, under the real environment, which is left unchanged."""
-
-    def read(*names: str) -> dict[str, str]:
-        values: dict[str, str | None] = {}
-        for name in names:
-            try:
-                values |= dotenv_values(root / name, encoding="utf-8-sig")
-            except (OSError, UnicodeDecodeError) as error:
-                reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
-                raise ConfigError(f"Cannot read {root / name}: {reason}.") from None
-        return {name: value for name, value in values.items() if value is not None}
-
-    found = read(".env", ".env.local")
-    if app_env := os.environ.get("APP_ENV") or found.get("APP_ENV"):
-        found |= read(f".env.{app_env}", f".env.{app_env}.local")
-    return found | dict(os.environ)
+    return ConfigError(
+        error.problem, path=path, where=where or ".".join(map(str, path)).partition(":")[0]
+    )

@@ -1,23 +1,12 @@
 """Every key of messenger.yaml."""
 
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from bridge.serializer.formats import SYMFONY_FORMAT
-from bridge.validation import Duration, OneOrMany, Section
-
-
-def parse_bytes(size: object) -> object:
-    """Symfony's `128M`, in powers of 1024."""
-    if not isinstance(size, str):
-        return size
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmg]?)(?:i?b)?", size.strip().lower())
-    if not match:
-        raise ValueError("give bytes, or a size such as 512K, 128M or 1G")
-    return int(float(match[1]) * 1024 ** " kmg".index(match[2] or " "))
+from bridge.validation import Duration, OneOrMany, Section, parse_bytes
 
 
 def _empty(kind: Any) -> Any:

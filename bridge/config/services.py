@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, get_type_hints
+from types import SimpleNamespace
+from typing import Any, get_args, get_origin, get_type_hints
 
 from dependency_injector import providers
 
@@ -46,7 +47,7 @@ class Services:
         self._providers: dict[str, Provider] = {}
         self._types: dict[str, Any] = {}
         for name, provider in getattr(container, "providers", {}).items():
-            made_by = getattr(provider, "provides", None)
+            made_by = getattr(provider, "provides", getattr(provider, "instance_of", None))
             is_object = isinstance(provider, providers.Object)
             self._providers[name] = provider
             self._types[name] = type(made_by) if is_object else _product_of(made_by)
@@ -55,6 +56,9 @@ class Services:
             for name, definition in definitions.items()
             if name not in self._providers and name != "_defaults"
         }
+        if "_defaults" in definitions and not definitions["_defaults"].shared:
+            with document.at("services", "_defaults"):
+                raise ConfigError("Set `shared: false` on each service that needs it.")
         self._defaults: dict[type, Provider] = {}
         self._wiring: list[str] = []
 
@@ -112,6 +116,7 @@ class Services:
 
     def by_type(self, kind: Any, wanted_by: str) -> Provider:
         """The one service that fits an annotation."""
+        kind = get_origin(kind) or kind
         if isinstance(kind, type) and kind in self._defaults:
             return self._defaults[kind]
         fitting = self._fitting(kind)
@@ -249,10 +254,17 @@ def _fits(service_type: Any, kind: type) -> bool:
 
 
 def _hints(maker: Any) -> dict[str, Any]:
-    with suppress(NameError, TypeError):  # Such a parameter is then reported as lacking a value.
-        return get_type_hints(maker.__init__ if isinstance(maker, type) else maker)  # type: ignore[misc]
-    return {}
+    """One at a time, so that a name under `if TYPE_CHECKING` spoils only its own parameter."""
+    function = inspect.unwrap(maker.__init__ if isinstance(maker, type) else maker)  # type: ignore[misc]
+    hints: dict[str, Any] = {}
+    for name, annotation in getattr(function, "__annotations__", {}).items():
+        with suppress(NameError, TypeError):
+            single = SimpleNamespace(__annotations__={name: annotation})
+            hints |= get_type_hints(single, getattr(function, "__globals__", {}))
+    return hints
 
 
 def _product_of(maker: Any) -> Any:
-    return maker if isinstance(maker, type) else _hints(maker).get("return")
+    product = maker if isinstance(maker, type) else _hints(maker).get("return")
+    # A resource is a generator that yields the service.
+    return next(iter(get_args(product)), None) if inspect.isgeneratorfunction(maker) else product

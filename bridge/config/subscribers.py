@@ -42,17 +42,17 @@ class Subscribers:
         owner, definition = self._services.type_of(name), self._services.definitions.get(name)
         marks = list(_tag_marks(definition.tags, name)) if definition else []
         if isinstance(owner, type) and (marks or declares_handlers(owner)):
-            title = name if id(owner) in self._seen else None
-            self._seen[id(owner)] = owner
-            self._keep(handlers_of_class(owner, self._services.provider(name), marks, title))
+            self._add_service(name, owner, marks)
+
+    def _add_service(self, name: str, owner: type, marks: list[HandlerOptions]) -> None:
+        if self._is_new(provider := self._services.provider(name)):
+            title = None if self._is_new(owner) else name
+            self._keep(handlers_of_class(owner, provider, marks, title))
 
     def add(self, entry: Any) -> None:
         """A module, a package, a class, a function or an instance, or the dotted path of one."""
-        if isinstance(entry, str) and entry.removeprefix("@") in self._services:
-            name = entry.removeprefix("@")
-            owner = self._services.type_of(name) or type(self._services.get(name))
-            if self._is_new(owner):
-                self._keep(handlers_of_class(owner, self._services.provider(name)))
+        if isinstance(entry, str) and (name := entry.removeprefix("@")) in self._services:
+            self._add_service(name, self._services.class_and_provider(name)[0], [])
             return
         target = import_object(entry)
         if isinstance(target, ModuleType):
@@ -95,7 +95,7 @@ class Subscribers:
             return
         if isinstance(target, type):
             self._keep(handlers_of_class(target, self._services.wire(target)))
-        elif inspect.isroutine(target):
+        elif inspect.isroutine(target) or hasattr(target, "__wrapped__"):
             self._keep(handlers_of_function(target))
         else:
             self._keep(handlers_of_class(type(target), lambda: target))

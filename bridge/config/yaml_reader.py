@@ -31,6 +31,16 @@ _FIXES = {
 }
 
 
+class _Decimal(float):
+    """Prints as it was typed, since `1.10` may be meant as a routing key or a version."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -125,5 +135,4 @@ def _plain_scalar(text: str) -> Any:
         return _CONSTANTS[text.lower()]
     if _INTEGER.fullmatch(text):
         return int(text)
-    # `1.10` may be a routing key or a version, so only what prints back the same is a number.
-    return float(text) if _DECIMAL.fullmatch(text) and str(float(text)) == text else text
+    return _Decimal(text) if _DECIMAL.fullmatch(text) else text

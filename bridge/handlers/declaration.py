@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar, overload
 
 from bridge.errors import ConfigError
-from bridge.text import suggest
+from bridge.text import qualified_name, suggest
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -25,6 +25,8 @@ class HandlerOptions:
     @classmethod
     def parse(cls, options: Mapping[str, Any], owner: str) -> "HandlerOptions":
         known = [field.name for field in fields(cls)]
+        if not isinstance(options, Mapping):
+            raise ConfigError(f"The options of {owner} must be a dict, not {options!r}.")
         for name, value in options.items():
             if name not in known:
                 raise ConfigError(f"{owner} has no option '{name}'. {suggest(name, known)}")
@@ -68,7 +70,7 @@ def handler(target: Any = None, /, **options: Any) -> Any:
     """Mark a function, method or class as the handler of what its first parameter accepts."""
 
     def mark(target: Target) -> Target:
-        parsed = HandlerOptions.parse(options, target.__qualname__)
+        parsed = HandlerOptions.parse(options, qualified_name(target))
         setattr(target, _MARK, (*marks_of(target), parsed))
         return target
 

@@ -1,7 +1,7 @@
 """Reads functions and classes into `Handler` descriptions."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import NoneType, UnionType
@@ -12,6 +12,9 @@ from bridge.handlers.declaration import HandlerOptions, Subscriber, marks_of
 from bridge.messages import is_message_class
 from bridge.text import qualified_name
 
+SESSION_CLASSES = ("sqlalchemy.orm.session.Session", "sqlalchemy.ext.asyncio.session.AsyncSession")
+_ALWAYS_GIVEN = ("bridge.envelope.Envelope", "bridge.bus.MessageBus", *SESSION_CLASSES)
+
 
 @dataclass(eq=False)
 class Handler:
@@ -20,7 +23,7 @@ class Handler:
     message_class: Any
     options: HandlerOptions
     is_async: bool
-    #: The parameters after the message that have no default, with their types.
+    #: The parameters after the message that we fill in, with their types.
     needs: dict[str, Any]
     load: Callable[[], Callable[..., Any]]
 
@@ -32,18 +35,24 @@ class Handler:
 
 def declares_handlers(candidate: object) -> bool:
     if not isinstance(candidate, type):
-        return inspect.isfunction(candidate) and bool(marks_of(candidate))
+        return callable(candidate) and bool(marks_of(candidate))
     if inspect.isabstract(candidate):
         return False
     return next(_declarations(candidate), None) is not None
 
 
-def handlers_of_function(
-    function: Callable[..., Any], extra_marks: Sequence[HandlerOptions] = ()
-) -> Iterator[Handler]:
-    name = qualified_name(function)
-    for options in (*marks_of(function), *extra_marks) or [HandlerOptions()]:
-        yield from _read(name, function, 0, None, options, lambda: function)
+def handlers_of_function(function: Callable[..., Any]) -> Iterator[Handler]:
+    declared = inspect.unwrap(function)
+    name = qualified_name(declared)
+    for options in marks_of(function) or [HandlerOptions()]:
+        yield from _read(
+            name,
+            function if inspect.isroutine(function) else declared,
+            0,
+            None,
+            options,
+            lambda: function,
+        )
 
 
 def handlers_of_class(
@@ -76,9 +85,11 @@ def type_hints(function: Callable[..., Any]) -> dict[str, Any]:
         return get_type_hints(function)
     except NameError as error:
         raise ConfigError(
-            f"The annotations of {qualified_name(function)} cannot be read: {error}. Import that "
-            "name at the top of the module, outside `if TYPE_CHECKING`."
+            f"The annotations of {qualified_name(function)} cannot be read: {error}. Define or "
+            "import that name at the top level of the module, outside `if TYPE_CHECKING`."
         ) from error
+    except TypeError:
+        raise ConfigError(f"{function!r} has no annotations. Wrap it in a function.") from None
 
 
 def alternatives(annotation: Any) -> list[Any]:
@@ -100,7 +111,10 @@ def _declarations(owner: type) -> Iterator[tuple[Any, str | None, HandlerOptions
         yield None, method_name, options
     if not issubclass(owner, Subscriber):
         return
-    entries = list(owner.handled_messages())
+    if inspect.isfunction(declared := inspect.getattr_static(owner, "handled_messages")):
+        raise ConfigError(f"Put @classmethod above {qualified_name(declared)}.")
+    given_entries = owner.handled_messages()
+    entries = list(given_entries.items() if isinstance(given_entries, Mapping) else given_entries)
     for entry in entries:
         message_class, given = entry if isinstance(entry, tuple) else (entry, {})
         options = HandlerOptions.parse(given, qualified_name(owner))
@@ -120,14 +134,17 @@ def _read(
     parameters = list(inspect.signature(function).parameters.values())[skipped:]
     if not parameters:
         raise ConfigError(f"The handler {name} must take the message as its first parameter.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise ConfigError(f"The handler {name} has a `yield`, so calling it would not run it.")
     first, *others = parameters
     hints = type_hints(function) if others or message_class is None else {}
-    needs = {
-        parameter.name: alternatives(hints.get(parameter.name))[0]
-        for parameter in others
-        if parameter.default is parameter.empty
-        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    }
+    needs = {}
+    for parameter in others:
+        kind = alternatives(hints.get(parameter.name))[0]
+        is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        is_ours = isinstance(kind, type) and qualified_name(kind) in _ALWAYS_GIVEN
+        if (parameter.default is parameter.empty or is_ours) and not is_variadic:
+            needs[parameter.name] = kind
     accepted = message_class or hints.get(first.name)
     if message_class is None and options.batch_size:
         accepted = next(iter(get_args(accepted)), None) if get_origin(accepted) else None

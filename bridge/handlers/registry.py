@@ -10,7 +10,7 @@ from bridge.stamps import ReceivedStamp, SkipHandlersStamp
 class HandlerRegistry:
     def __init__(self, handlers: Iterable[Handler]) -> None:
         self.all = sorted(handlers, key=lambda handler: -handler.options.priority)
-        self._by_name = {handler.name: handler for handler in self.all}
+        self._batch_handlers = {it.name: it for it in self.all if it.options.batch_size}
         self._matches: dict[tuple[type, str | None], list[Handler]] = {}
 
     def matching(self, message_class: type, transport_name: str | None = None) -> list[Handler]:
@@ -31,7 +31,7 @@ class HandlerRegistry:
         """The handlers that have yet to run for an envelope."""
         message = envelope.message
         if isinstance(message, Batch):
-            return [self._by_name[message.handler_name]]
+            return [self._batch_handlers[message.handler_name]]
         received = envelope.last(ReceivedStamp)
         if received is None:
             return self.matching(type(message))

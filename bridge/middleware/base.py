@@ -1,6 +1,8 @@
 from collections.abc import Callable, Sequence
 
 from bridge.envelope import Envelope
+from bridge.errors import ConfigError
+from bridge.text import qualified_name
 
 CallNext = Callable[[Envelope], Envelope]
 Middleware = Callable[[Envelope, CallNext], Envelope]
@@ -11,4 +13,10 @@ def chain(middleware: Sequence[Middleware]) -> CallNext:
     if not middleware:
         return lambda envelope: envelope
     first, rest = middleware[0], chain(middleware[1:])
-    return lambda envelope: first(envelope, rest)
+
+    def call(envelope: Envelope) -> Envelope:
+        if (result := first(envelope, rest)) is None:
+            raise ConfigError(f"{qualified_name(first)} must `return call_next(envelope)`.")
+        return result
+
+    return call

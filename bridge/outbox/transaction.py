@@ -1,11 +1,13 @@
 """The `transaction` middleware."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from sqlalchemy import event
 from sqlalchemy.ext.asyncio import AsyncSession
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, SessionTransaction
 
 from bridge.awaiting import is_on_loop, off_loop, on_loop, run_coroutine, wait_for
 from bridge.envelope import Envelope
@@ -50,7 +52,11 @@ class TransactionMiddleware:
         if stamp and not (outer and outer.session is stamp.session):
             return self._in_callers_transaction(stamp.session, envelope, call_next)
         if outer and (stamp or self._database.is_reached_by(outer.session.bind.engine.url)):
-            return call_next(envelope.with_stamps(TransactionStamp(outer.session)))
+            try:
+                return call_next(envelope.with_stamps(TransactionStamp(outer.session)))
+            except HandlerFailed as failure:
+                outer.failure = failure
+                raise
         # The session and the handlers stay together: all on a loop, or all in one thread.
         if not _needs_async_session(handlers):
             return off_loop(self._in_own, self._sessions.open(), handlers, envelope, call_next)
@@ -113,7 +119,11 @@ def _run_handlers(
 ) -> Envelope:
     token = open_transaction.set(transaction)
     try:
-        return call_next(envelope)
+        with _following_savepoints(transaction):
+            handled = call_next(envelope)
+        if transaction.failure:
+            raise transaction.failure
+        return handled
     except HandlerFailed as failure:
         # The rollback undoes the handlers that succeeded as well, so a retry must run them.
         failure.envelope = failure.envelope.without(HandledStamp)
@@ -121,6 +131,28 @@ def _run_handlers(
     finally:
         transaction.is_open = False
         open_transaction.reset(token)
+
+
+@contextmanager
+def _following_savepoints(transaction: OpenTransaction) -> Iterator[None]:
+    """What was dispatched inside `begin_nested()` is undone with it."""
+    session = getattr(transaction.session, "sync_session", transaction.session)
+    bookmarks: dict[SessionTransaction, Callable[[], None]] = {}
+
+    def begun(_: Session, inner: SessionTransaction) -> None:
+        if inner.nested:
+            bookmarks[inner] = transaction.bookmark()
+
+    def rolled_back(_: Session, inner: SessionTransaction) -> None:
+        if inner in bookmarks:
+            bookmarks.pop(inner)()
+
+    listeners = {"after_transaction_create": begun, "after_soft_rollback": rolled_back}
+    with ExitStack() as listening:
+        for name, listener in listeners.items() if isinstance(session, Session) else ():
+            event.listen(session, name, listener)
+            listening.callback(event.remove, session, name, listener)
+        yield
 
 
 def _needs_async_session(handlers: Sequence[Handler]) -> bool:

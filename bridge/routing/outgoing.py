@@ -45,6 +45,18 @@ class OpenTransaction(Outgoing):
     def __init__(self, session: Any) -> None:
         super().__init__()
         self.session = session
+        #: What a nested handler raised. Its writes must not be committed, even if that was caught.
+        self.failure: Exception | None = None
+
+    def bookmark(self) -> Callable[[], None]:
+        """Returns what forgets everything since now, for when a savepoint is rolled back."""
+        lengths, failure = {it: len(batch) for it, batch in self.packets.items()}, self.failure
+
+        def forget() -> None:
+            self.packets = {it: self.packets[it][:length] for it, length in lengths.items()}
+            self.failure = failure
+
+        return forget
 
 
 open_transaction: ContextVar[OpenTransaction | None] = ContextVar("transaction", default=None)
@@ -70,7 +82,15 @@ def with_session(session: Any, work: Callable[[Any], Result]) -> Result:
 
 def _connection_of(session: Any) -> Any:
     if hasattr(session, "get_bind"):
-        return session.connection()
+        from sqlalchemy.exc import UnboundExecutionError
+
+        try:
+            return session.connection()
+        except UnboundExecutionError:
+            raise ConfigError(
+                "This session has no single engine. Give the TransactionStamp the right one of "
+                "its connections: session.connection(bind_arguments={'mapper': Model})."
+            ) from None
     if not hasattr(session, "in_transaction"):
         raise ConfigError(
             f"A TransactionStamp takes an SQLAlchemy Session or Connection, not {session!r}."

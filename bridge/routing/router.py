@@ -23,7 +23,10 @@ class Router:
 
     def routes_of(self, message_class: type) -> list[Route]:
         name = getattr(message_class, "message_name", "")
-        exact = [self.routes[key] for key in (name, *message_class.__mro__) if key in self.routes]
+        # A module that is run as a script has a second copy of each class, under `__main__`.
+        twins = [it for it in self.routes if isinstance(it, type) and _is_twin(it, message_class)]
+        keys = dict.fromkeys((name, *message_class.__mro__, *twins))
+        exact = [self.routes[key] for key in keys if key in self.routes]
         if exact:
             return exact
         spellings = (name, qualified_name(message_class))
@@ -40,3 +43,10 @@ class Router:
         routes = self.routes_of(message_class)
         applying = [route for route in routes if not (route.only_unhandled and is_handled)]
         return list(dict.fromkeys(name for route in applying for name in route.senders))
+
+
+def _is_twin(routed: type, message_class: type) -> bool:
+    return message_class.__module__ == "__main__" and any(
+        base.__module__ == "__main__" and base.__qualname__ == routed.__qualname__
+        for base in message_class.__mro__
+    )

@@ -66,7 +66,10 @@ def php_class_of(message_class: type[NamedMessage]) -> str | None:
 
 def descendants(base: type[NamedMessage]) -> Iterator[type[NamedMessage]]:
     # `slots=True` makes a second class, and the first lingers until it is collected.
-    latest = {qualified_name(child): child for child in base.__subclasses__()}
+    latest = {
+        (qualified_name(child), str(getattr(child, "message_name", ""))): child
+        for child in base.__subclasses__()
+    }
     for child in latest.values():
         yield child
         yield from descendants(child)

@@ -12,7 +12,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from bridge.errors import InvalidMessage, UndecodableMessage, UnsupportedMessage
 from bridge.messages import NamedMessage, name_of
-from bridge.serializer.schemas import for_checking, for_wire
+from bridge.serializer.schemas import accepting_php_arrays, for_checking, for_wire
 from bridge.text import describe, printable, shorten
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class PydanticCodec(Codec):
         try:
             self._lenient_schema = for_wire(self._schema, wire_name, extra="ignore")
         except TypeError as error:
-            raise UnsupportedMessage(f"{self.name} cannot be sent: {error}. Use str.") from None
+            raise UnsupportedMessage(f"{self.name} cannot be sent: {error}.") from None
 
     @cached_property
     def _checker(self) -> SchemaValidator:
@@ -86,6 +86,10 @@ class PydanticCodec(Codec):
     @cached_property
     def _lenient_reader(self) -> SchemaValidator:
         return SchemaValidator(self._lenient_schema, _use_prebuilt=False)
+
+    @cached_property
+    def _php_reader(self) -> SchemaValidator:
+        return SchemaValidator(accepting_php_arrays(self._lenient_schema), _use_prebuilt=False)
 
     @cached_property
     def _picky_reader(self) -> SchemaValidator:
@@ -106,7 +110,12 @@ class PydanticCodec(Codec):
             except ValidationError as error:
                 problems = error.errors(include_url=False, include_input=False)
                 self._report_unknown(_path(p) for p in problems if p["type"] in _UNKNOWN_FIELD)
-        return self._lenient_reader.validate_json(payload)
+        try:
+            return self._lenient_reader.validate_json(payload)
+        except ValidationError as error:
+            if not any(isinstance(problem["input"], list) for problem in error.errors()):
+                raise
+        return self._php_reader.validate_json(payload)
 
 
 def core_schema_of(message_class: type) -> Any:

@@ -16,7 +16,8 @@ _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]*))(?::(?P<p
 _QUERY_KEY = re.compile(r"([\w.-]+)((?:\[[^\[\]]*\])*)")
 
 _MALFORMED = (
-    "The DSN is not of the form scheme://user:password@host:port/path?option=value. "
+    "The DSN is not of the form scheme://host:port/path?option=value, with any user:password@ "
+    "before the host. "
     "Percent-encode any special character in the password, such as %3F for '?'."
 )
 
@@ -37,7 +38,7 @@ class Dsn:
         if not match:
             raise ConfigError(_MALFORMED)
         if text.partition("?")[0].count("://") > 1:
-            raise ConfigError("List several hosts in one DSN: scheme://user:password@one,two/path.")
+            raise ConfigError("List several hosts in one DSN, with commas: scheme://one,two/path.")
         parts = match.groupdict()
         user, colon, password = (parts.get("credentials") or "").partition(":")
         return cls(

@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from bridge.errors import ConfigError
 from bridge.worker.feeder import Feeder
 from bridge.worker.settings import WorkerSettings
 
@@ -28,12 +29,15 @@ def request_stop(runtime_dir: Path) -> None:
 
 
 def write_health(folder: Path, *, is_ready: bool) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "alive").touch()
-    if is_ready:
-        (folder / "ready").touch()
-    else:
-        (folder / "ready").unlink(missing_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "alive").touch()
+        if is_ready:
+            (folder / "ready").touch()
+        else:
+            (folder / "ready").unlink(missing_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot keep health files in {folder}: {error.strerror}.") from None
 
 
 class Monitor:
@@ -86,7 +90,7 @@ class Monitor:
                 checked_files_at = now
                 if self._stop_request() not in (None, self._known_request):
                     self._stop("stop-workers was run")
-                with suppress(OSError):  # The probe then fails, which is the right report.
+                with suppress(ConfigError):  # The probe then fails, which is the right report.
                     self._report_health()
 
     def _stop_request(self) -> bytes | None:

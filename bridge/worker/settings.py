@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from bridge.errors import ConfigError
+from bridge.validation import parse_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +23,8 @@ class WorkerSettings:
     bus: str | None = None
     #: Seconds.
     time_limit: float | None = None
-    #: Bytes of resident memory.
-    memory_limit: int | None = None
+    #: Resident memory: bytes, or a size such as "256M".
+    memory_limit: Any = None
     failure_limit: int | None = None
     #: Seconds, for handlers that set no `timeout`.
     handler_timeout: float | None = None
@@ -30,6 +32,12 @@ class WorkerSettings:
     health_dir: Path | None = None
 
     def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "memory_limit", parse_bytes(self.memory_limit))
+        except ValueError as error:
+            raise ConfigError(
+                f"The memory limit cannot be {self.memory_limit!r}: {error}."
+            ) from None
         limits = ("limit", "time_limit", "memory_limit", "failure_limit", "handler_timeout")
         for name in ("concurrency", *limits):
             value = getattr(self, name)
