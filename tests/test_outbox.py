@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 from sqlalchemy import create_engine, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
@@ -16,10 +17,21 @@ from bridge.stamps import (
     TransactionStamp,
 )
 from bridge.testing.rig import wait_until
-from bridge.transports import Packet
-from tests.support.apps import QUICK, Ping, Pong, failures, local, on, on_databases, queued, stored
+from bridge.transports import Packet, topology
+from tests.support.apps import (
+    QUICK,
+    Ping,
+    Pong,
+    failures,
+    local,
+    on,
+    on_databases,
+    queued,
+    running,
+    stored,
+)
 from tests.support.ledger import Booked, book
-from tests.support.servers import Redis
+from tests.support.servers import Redis, free_port
 
 TRANSACTIONAL = {"main": {"middleware": ["transaction"]}}
 
@@ -363,3 +375,61 @@ def test_a_savepoint_undoes_what_was_dispatched_and_handled_in_it(shop):
 
     assert shop.effects() == []
     assert [delivery.body for delivery in stored(messenger, "outbox")] == [b'{"number":7}']
+
+
+@on("postgresql")
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_swallowed_database_error_is_not_taken_for_a_commit(shop, is_async):
+    def swallows(message: Booked, session: Session):
+        with suppress(DBAPIError):
+            session.execute(text("SELECT * FROM nowhere"))
+
+    async def swallows_async(message: Booked, session: AsyncSession):
+        await session.run_sync(lambda inner: swallows(message, inner))
+
+    messenger = shop.open(swallows_async if is_async else swallows)
+    messenger.dispatch(shop.booked(1))
+
+    assert messenger.consume("work", until_empty=True) == 0
+    assert "after a database error" in failures(messenger)[0].error
+
+
+def test_nested_handlers_share_a_callers_connection(shop):
+    def nests(message: Ping, bus: MessageBus):
+        bus.dispatch(Pong())
+
+    def tells(message: Pong, bus: MessageBus):
+        bus.dispatch(shop.booked(1))
+
+    messenger = shop.open(nests, tells, routing={Booked: "outbox"})
+    with shop.engine.begin() as connection:
+        messenger.dispatch(Ping(), TransactionStamp(connection))
+
+    assert len(stored(messenger, "outbox")) == 1
+
+
+def test_a_relay_that_waits_for_its_broker_holds_up_no_other_transport(shop):
+    handled = []
+
+    def on_pong(message: Pong):
+        handled.append(message)
+
+    down = {"dsn": f"redis://127.0.0.1:{free_port()}", "outbox": "outbox"}
+    messenger = shop.open(on_pong, work=down, jobs=QUICK, routing={Ping: "work", Pong: "jobs"})
+    messenger.dispatch_many([*map(Ping, range(2000)), Pong()])
+
+    with running(messenger, "outbox", "jobs"):
+        wait_until(lambda: handled)
+    assert len(stored(messenger, "outbox")) == 2000
+
+
+def test_unrouted_messages_stay_bounded_in_transactions(shop, monkeypatch):
+    monkeypatch.setattr(topology, "MAX_UNROUTED", 2)
+    messenger = shop.open(work=shop.rig.exchange({}))
+
+    def is_trimmed():
+        with shop.engine.begin() as connection:
+            messenger.dispatch_many([Ping()] * 3, TransactionStamp(connection))
+        return stored(messenger, queue=shop.rig.name("events.unrouted"))[0].receipt > 1
+
+    assert wait_until(is_trimmed)

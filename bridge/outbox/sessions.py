@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 from functools import cached_property
+from typing import Any
 
-from sqlalchemy import Engine
+from sqlalchemy import URL, Connection, Engine, event
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
@@ -16,6 +17,25 @@ class HandlerSession(Session):
 
     def commit(self) -> None:
         self.flush()
+
+
+@event.listens_for(HandlerSession, "after_begin")
+def _note_connection(session: Session, _: object, connection: Connection) -> None:
+    session.info["connection"] = connection
+
+
+def was_aborted(session: Session) -> bool:
+    """After an error, PostgreSQL answers COMMIT with a rollback, and reports no failure."""
+    connection = session.info.get("connection")
+    if connection is None or connection.dialect.name != "postgresql":
+        return False
+    return bool(connection.connection.driver_connection.info.transaction_status.name == "INERROR")
+
+
+def url_of(session: Any) -> URL:
+    """The database of a session or connection, async or not."""
+    url: URL = (session.get_bind() if hasattr(session, "get_bind") else session).engine.url
+    return url
 
 
 class Sessions:

@@ -16,7 +16,7 @@ from bridge.handlers.discovery import Handler
 from bridge.handlers.registry import HandlerRegistry
 from bridge.middleware.base import CallNext
 from bridge.outbox.inbox import Admission, Inbox
-from bridge.outbox.sessions import Sessions
+from bridge.outbox.sessions import Sessions, url_of, was_aborted
 from bridge.routing.outgoing import (
     OpenTransaction,
     current_transaction,
@@ -51,7 +51,7 @@ class TransactionMiddleware:
         outer, stamp = current_transaction(), envelope.last(TransactionStamp)
         if stamp and not (outer and outer.session is stamp.session):
             return self._in_callers_transaction(stamp.session, envelope, call_next)
-        if outer and (stamp or self._database.is_reached_by(outer.session.bind.engine.url)):
+        if outer and (stamp or self._database.is_reached_by(url_of(outer.session))):
             try:
                 return call_next(envelope.with_stamps(TransactionStamp(outer.session)))
             except HandlerFailed as failure:
@@ -98,10 +98,10 @@ class TransactionMiddleware:
     def _commit(
         self, begun: Any, transaction: OpenTransaction, admission: Admission, session: Session
     ) -> None:
-        if session.get_transaction() is not begun:
+        if session.get_transaction() is not begun or was_aborted(session):
             raise UnrecoverableError(
-                "A handler rolled back or closed the session that it was given. Let the error "
-                "propagate, or use `with session.begin_nested():` to undo only a part."
+                "A handler rolled back its session, or went on after a database error. Let the "
+                "error propagate, or use `with session.begin_nested():` to undo only a part."
             )
         for sender in list(transaction.packets):
             if sender.first_stop.can_join(self._database.url):

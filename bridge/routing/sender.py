@@ -111,6 +111,7 @@ class Sender:
         send = partial(self.transport.send_within, connection)  # type: ignore[attr-defined]
         if unrouted := send(packets):
             self._unrouted.settle(unrouted, send)
+            self._unrouted.trim(in_background=True)
 
     def can_join(self, database_url: Any) -> bool:
         """Whether the transport's table is in the database at an SQLAlchemy URL."""

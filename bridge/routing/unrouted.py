@@ -1,10 +1,12 @@
 """What becomes of messages that no queue binds."""
 
 import logging
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import islice
 
-from bridge.errors import MessageRejected
+from bridge.errors import MessageRejected, TransportError
 from bridge.headers import ROUTING_KEY
 from bridge.routing.copies import parked_copy
 from bridge.text import printable
@@ -42,11 +44,20 @@ class UnroutedKeeper:
             send([self._copy(packet) for packet in packets])
             self._until_trim -= len(packets)
 
-    def trim(self) -> None:
-        """Drop the oldest beyond the bound. Counting is slow, so it is done now and then."""
-        if self._until_trim >= 0:
-            return
-        self._until_trim = topology.MAX_UNROUTED // 100
+    def trim(self, *, in_background: bool = False) -> None:
+        """Now and then, as counting is slow. A caller inside a transaction must not wait for it."""
+        if self._until_trim < 0:
+            self._until_trim = topology.MAX_UNROUTED // 100
+            if in_background:
+                threading.Thread(target=self._try_dropping, name="trim", daemon=True).start()
+            else:
+                self._try_dropping()
+
+    def _try_dropping(self) -> None:
+        with suppress(TransportError):  # The send has succeeded, and the next trim makes up.
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
         queue = self._transport.topology.unrouted_queue
         excess = self._transport.count(queue).ready - topology.MAX_UNROUTED
         if excess > 0:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bridge.errors import TransportError, TransportMisconfigured
 from bridge.headers import CRASHES
@@ -38,8 +38,8 @@ class Demand:
     wake_worker: Callable[[], None]
     #: How many more messages the worker will start.
     remaining: float
-    #: Retry or failure copies cannot be sent, and their originals are piling up.
-    copies_are_stuck: bool = False
+    #: The transports to which copies cannot be sent, so that their originals are piling up.
+    stuck_at: set[str] = field(default_factory=set)
 
     @property
     def until_empty(self) -> bool:
@@ -71,7 +71,7 @@ class Feeder:
         self._buffer: deque[Delivery] = deque()
         self._acks: deque[Delivery] = deque()
         self._releases: deque[Delivery] = deque()
-        self._crash_reports: deque[tuple[Delivery, Future[Delivery | None]]] = deque()
+        self._requests: deque[tuple[Delivery | None, Future[Delivery | None]]] = deque()
         #: Everything claimed and not yet settled, with the time when it came.
         self._held: dict[Delivery, float] = {}
         self._suspects: set[Delivery] = set()
@@ -115,11 +115,29 @@ class Feeder:
         self._bell.ring()
 
     def record_crash(self, delivery: Delivery) -> "Future[Delivery | None]":
-        """Earlier acknowledgements go first, so that a crash now is blamed on no other message."""
-        recorded: Future[Delivery | None] = Future()
-        self._crash_reports.append((delivery, recorded))
+        return self._request(delivery)
+
+    def flush(self) -> "Future[Delivery | None]":
+        """Done once the acknowledgements so far are sent, or cannot be."""
+        if self._held and not self.is_down:
+            return self._request(None)
+        nothing_owed: Future[Delivery | None] = Future()
+        nothing_owed.set_result(None)
+        return nothing_owed
+
+    def will_not_run(self, delivery: Delivery) -> None:
+        self._suspects.discard(delivery)
+
+    @property
+    def may_bring_more(self) -> bool:
+        """Whether transports of lower priority should wait for it."""
+        return self.empty_at is None and not self.is_down and not self._demand.stuck_at
+
+    def _request(self, suspect: Delivery | None) -> "Future[Delivery | None]":
+        answer: Future[Delivery | None] = Future()
+        self._requests.append((suspect, answer))
         self._bell.ring()
-        return recorded
+        return answer
 
     def hurry(self) -> None:
         self._bell.ring()
@@ -166,7 +184,7 @@ class Feeder:
 
     @property
     def _size(self) -> int:
-        return self.window.size + _ROOM_FOR_STUCK_COPIES * self._demand.copies_are_stuck
+        return self.window.size + _ROOM_FOR_STUCK_COPIES * bool(self._demand.stuck_at)
 
     @property
     def _wanted(self) -> float:
@@ -192,14 +210,14 @@ class Feeder:
         return int(max(min(self._size - len(self._held), self._wanted), 0))
 
     def _settle(self) -> None:
-        reports = len(self._crash_reports)
+        reports = len(self._requests)
         self._flush(self._acks, self._receiver.ack)
         self._flush(self._releases, self._receiver.release)
         for _ in range(reports):
-            delivery, recorded = self._crash_reports[0]
-            successor = self._receiver.record_crash(delivery)
-            self._crash_reports.popleft()
-            self._forget([delivery])
+            delivery, recorded = self._requests[0]
+            successor = delivery and self._receiver.record_crash(delivery)
+            self._requests.popleft()
+            self._forget([delivery] if delivery else [])
             if successor:
                 self._held[successor] = time.monotonic()
             recorded.set_result(successor)
@@ -270,10 +288,10 @@ class Feeder:
             return
         if waited < _STALE_SECONDS and self.has_buffered:
             return
-        if self._suspects and not self._is_stopping:
-            return  # On most brokers, a release would clear their name.
+        if self._suspects and not self._is_stopping and not self.flags_releases:
+            return  # A release would clear their name.
         self._is_paused, self.empty_at = True, None
-        self.window.reset()
+        self.window.reset(in_hand=len(self._held) - len(self._buffer) - len(self._acks))
         self._resize()
         self._releases += self._receiver.receive(0, 0)
         with suppress(IndexError):
@@ -295,9 +313,9 @@ class Feeder:
         self.is_connected, self.is_down = False, True
         self.empty_at, self._renew_at = None, 0
         # The worker goes on without them. The broker delivers them again, still as suspects.
-        while self._crash_reports:
-            delivery, recorded = self._crash_reports.popleft()
-            self._forget([delivery])
+        while self._requests:
+            delivery, recorded = self._requests.popleft()
+            self._forget([delivery] if delivery else [])
             recorded.set_result(None)
         self._demand.wake_worker()
         if self._is_closing:

@@ -30,7 +30,7 @@ class Selector:
                         limiter.record()
                     return feeder, delivery
             # An empty buffer is not an empty queue: more may be on its way.
-            if any(feeder.empty_at is None and not feeder.is_down for feeder in feeders):
+            if any(feeder.may_bring_more for feeder in feeders):
                 break
         return None
 

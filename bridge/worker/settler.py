@@ -164,8 +164,8 @@ class Settler:
         on_rejection: Callable[[Exception], None],
     ) -> None:
         def report(error: Exception | None) -> None:
+            self._demand.stuck_at.discard(sender.name)
             if error is None:
-                self._demand.copies_are_stuck = False
                 feeder.ack(original)
             elif isinstance(error, MessageRejected):
                 on_rejection(error)
@@ -182,9 +182,10 @@ class Settler:
     def _outlast(self, destination: Source, backoff: Backoff, error: Exception) -> bool:
         if self._closing.is_set():
             return False
-        if not self._demand.copies_are_stuck:
+        if destination.name not in self._demand.stuck_at:
             backoff.reset()
-        self._demand.copies_are_stuck = True
+        self._demand.stuck_at.add(destination.name)
+        self._demand.wake_worker()
         pause = backoff.next()
         logger.warning(
             "Cannot send to %s, next try in %.1f s: %s", destination.name, pause, describe(error)

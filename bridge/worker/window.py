@@ -20,11 +20,13 @@ class Window:
         self.message_bytes = 1
         #: Messages that no broker would take a copy of. They must not use up the window.
         self.unparkable = 0
-        self.reset()
+        self.reset(in_hand=0)
 
-    def reset(self) -> None:
-        self._batch_sizes: dict[str, int] = {}
-        self._base = self._concurrency
+    def reset(self, in_hand: int) -> None:
+        """More in hand than can run means that a batch is filling, and it keeps its room."""
+        if in_hand <= self._concurrency:
+            self._batch_sizes: dict[str, int] = {}
+            self._base = self._concurrency
         self._ahead = 0
         self._job_seconds = 0.0
 

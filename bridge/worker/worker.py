@@ -111,6 +111,7 @@ class Worker:
                 continue
             if self._stop_reason and self._demand.remaining:
                 for task in self._agenda.withdraw_waiting():
+                    self.stop()  # Draining on would let a later message of its key overtake it.
                     task.feeder.release(task.delivery)
             is_dry = self._is_dry()
             if is_dry:
@@ -177,6 +178,7 @@ class Worker:
         self._settler.note_arrival(delivery)
         if feeder.source.is_outbox and OUTBOX_TARGET in delivery.headers:
             feeder.window.observe(_RELAY_SECONDS)
+            feeder.will_not_run(delivery)
             self._settler.relay(feeder, delivery)
         elif is_suspect(delivery):
             self._admit_suspect(feeder, delivery)
@@ -202,13 +204,18 @@ class Worker:
         """Its count is raised before it runs alone, so that the next crash is known to be its."""
         if delivery.crashes + 1 >= MAX_CRASHES:
             problem = f"Its worker died or lost its claim {MAX_CRASHES} times while it ran."
+            feeder.will_not_run(delivery)
             self._settler.park(feeder, delivery, WorkerCrashes(problem))
             return
         # Where a release looks like a crash, one redelivery is too little to stop all else for.
         alone = bool(delivery.crashes) or not feeder.flags_releases
         if alone:
             self._finish_all_jobs()
-        if successor := self._await(feeder.record_crash(delivery)):
+            self._settle_all_jobs()
+        if alone and self._stop_reason and self._demand.remaining:
+            self.stop()
+            feeder.release(delivery)
+        elif successor := self._await(feeder.record_crash(delivery)):
             self._admit(feeder, successor, alone=alone)
             if alone:
                 self._finish_all_jobs()
@@ -219,6 +226,13 @@ class Worker:
         while self._running:
             self._wait()
             self._start_ready_jobs()
+
+    def _settle_all_jobs(self) -> None:
+        """Until their copies and acks are through, a crash would be blamed on them as well."""
+        while self._settler.quiet_from is None and not self._demand.stuck_at:
+            self._wait()
+        for feeder in self._feeders:
+            self._await(feeder.flush())
 
     def _await(self, future: Future[Delivery | None]) -> Delivery | None:
         future.add_done_callback(lambda _: self._runner.wake())

@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -109,3 +110,19 @@ def test_an_async_batch_handler_sees_its_members_envelopes():
 
     assert messenger.consume(until_empty=True) == 7
     assert (sizes, len(failures(messenger))) == ([1, 2, 4], 1)
+
+
+def test_a_filling_batch_does_not_block_its_queue_after_a_slow_message():
+    plain = []
+
+    def slow_at_first(message: Pong):
+        if not plain:
+            wait_until(lambda: "ready" in [it.state for it in stored(messenger)])
+            time.sleep(0.7)
+        plain.append(message)
+
+    messenger = queued(collecting([], batch_size=100, batch_timeout=3600), slow_at_first)
+    messenger.dispatch_many([Ping(), Ping(), *[Pong()] * 300])
+
+    with running(messenger):
+        wait_until(lambda: len(plain) == 300)

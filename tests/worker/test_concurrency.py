@@ -217,3 +217,22 @@ def test_a_cancellation_inside_a_handler_fails_only_its_message():
     messenger.consume(until_empty=True)
 
     assert len(failures(messenger)) == 1
+
+
+@on("rabbitmq")
+def test_order_by_key_holds_across_clean_restarts(rig):
+    seen = {account: [] for account in range(6)}
+
+    def step(message: Step):
+        time.sleep(0.004)
+        seen[message.account].append(message.number)
+
+    messenger = rig.enter_context(queued(step, transport=rig.queue("work")))
+    chance = random.Random(1)
+    messenger.dispatch_many(Step(chance.randrange(6), number) for number in range(900))
+
+    while messenger.consume(concurrency=2, time_limit=0.4, until_empty=True):
+        pass
+
+    assert sum(map(len, seen.values())) == 900
+    assert all(numbers == sorted(numbers) for numbers in seen.values())

@@ -10,10 +10,11 @@ import pytest
 from bridge import UnrecoverableError
 from bridge.stamps import TransportNamesStamp
 from bridge.testing.probe import Probe
-from bridge.testing.rig import wait_until
+from bridge.testing.rig import take, wait_until
+from bridge.transports import Packet
 from bridge.worker.events import MessageFailed, MessageHandled, WorkerEvent
-from tests.support.apps import Ping, failures, on, queued, stored
-from tests.support.servers import SERVERS, Redis
+from tests.support.apps import Ping, failures, on, queued, running, stored
+from tests.support.servers import SERVERS, Redis, free_port
 
 
 def ready(rig, messenger):
@@ -236,3 +237,43 @@ def test_reload_restarts_the_worker_on_new_code(rig):
     wait_until(lambda: "second version" in rig.log_of(watcher))
     watcher.terminate()
     assert watcher.wait() == 0
+
+
+@on("sqlite", "rabbitmq")
+def test_a_message_that_merely_fails_beside_a_killer_is_not_blamed(rig):
+    messenger = rig.open({"work": rig.queue("work", lease=1)})
+    messenger.dispatch_many(
+        [*map(Probe, range(300)), Probe(300, failures=1), Probe(301, kills=True)]
+    )
+
+    while not messenger.transport("work").count(rig.name("work.error")).ready:
+        rig.run("consume", "--time-limit", 2)
+    messenger.consume(until_empty=True)
+
+    assert [json.loads(it.delivery.body)["number"] for it in failures(messenger)] == [301]
+
+
+@on("rabbitmq")
+def test_what_another_worker_released_is_not_hoarded_either(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+    messenger.dispatch_many(Probe(number, gate="go") for number in range(20))
+    other = rig.receiver(messenger, "work", "work")
+    held = take(other, 20)
+    messenger.dispatch_many(map(Probe, range(100, 400)))
+    rig.start("consume")
+    wait_until(lambda: len(rig.numbers()) == 300)
+
+    other.release(held)
+
+    wait_until(lambda: len(rig.numbers("started")) == 301 and ready(rig, messenger) == 19)
+
+
+def test_a_suspect_that_cannot_be_parked_holds_up_nothing(rig):
+    down = f"redis://127.0.0.1:{free_port()}"
+    messenger = rig.open({"work": rig.queue("work"), "failed": down}, failure_transport="failed")
+    messenger.transport("work").send([Packet(b"{}", {"X-Bridge-Crashes": 4})])
+    messenger.dispatch_many(map(Probe, range(5)))
+
+    with running(messenger):
+        wait_until(lambda: len(rig.numbers()) == 5)
+    assert len(stored(messenger)) == 1

@@ -103,7 +103,11 @@ class BeanstalkdReceiver(PollingReceiver):
         self.renew_interval = min(self.renew_interval, stats["ttr"] / 3)
         delivery = Delivery(*jobs.read(job.body), self.queue, job.id)
         delivery.redelivered = stats["reserves"] > 1 + stats["releases"] + stats["buries"]
-        if stats["releases"] and 0 < jobs.PRIORITY - stats["pri"] <= _MOST_CRASHES:
+        if (
+            delivery.redelivered
+            and stats["releases"]
+            and 0 < jobs.PRIORITY - stats["pri"] <= _MOST_CRASHES
+        ):
             delivery.headers[CRASHES] = jobs.PRIORITY - stats["pri"]
         return delivery
 
