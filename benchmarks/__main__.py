@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cases
+from benchmarks import cases, importing, publishing
 from tests.support.servers import SERVERS
 
 EMBEDDED = {"sqlite": "sqlite:///{}/broker.db", "filesystem": "filesystem://{}/queues"}
@@ -27,6 +27,37 @@ SUITES = {
         "dispatch_many, msg/s": cases.dispatch_many,
         "500 dispatch_async at once, msg/s": cases.dispatch_async,
     },
+    "publish": {
+        "SELECT and pipelined SET, rows/s": publishing.select_and_set,
+        "UPDATE to Redis, rows/s": publishing.bulk_update,
+    },
+    "publish-memory": {
+        "after 20,000 rows, MiB": partial(
+            publishing.bulk_update, count=20_000, measure_memory=True
+        ),
+        "after 200,000 rows, MiB": partial(
+            publishing.bulk_update, count=200_000, measure_memory=True
+        ),
+    },
+    "publish-latency": {"commit to Redis, p95 ms": publishing.latency},
+    "triggers": {
+        f"{rows} a commit, {'with' if on else 'no'} triggers, us/row": partial(
+            publishing.writing, with_triggers=on, rows_at_once=rows
+        )
+        for rows in (1, 50_000)
+        for on in (False, True)
+    },
+    "import": {
+        "csv.reader and executemany, rows/s": importing.executemany,
+        "direct, rows/s": importing.command,
+        "queued, rows/s": partial(importing.command, transport="rows"),
+    },
+    "import-memory": {
+        f"1,000,000 rows {title}, peak MiB": partial(
+            importing.command, count=1_000_000, transport=transport, measure_memory=True
+        )
+        for title, transport in (("direct", None), ("queued", "rows"))
+    },
     "slow": {
         "40 x 1 s on 4 workers, s": partial(
             cases.seconds_for_slow_handlers, count=40, handler="sleeps", workers=4
@@ -36,6 +67,9 @@ SUITES = {
         ),
     },
 }
+DATABASES = ("sqlite", "postgresql", "mysql")
+ONLY_ON = {"peers": ("rabbitmq", "rabbitmq4")}
+ONLY_ON |= {suite: DATABASES for suite in SUITES if suite.startswith(("publish", "trig", "import"))}
 
 
 def run_suite(broker, suite, rounds):
@@ -53,7 +87,7 @@ def run_suite(broker, suite, rounds):
     for title, values in figures.items():
         median = statistics.median(values)
         ratio = "" if suite == "slow" else f"{median / first:6.2f}x"
-        print(f"{broker:<11} {title:<36} {median:>10,.1f} {ratio}", flush=True)
+        print(f"{broker:<11} {title:<40} {median:>10,.1f} {ratio}", flush=True)
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -63,5 +97,5 @@ parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 for suite in arguments.suite or SUITES:
     for broker in arguments.brokers or [*EMBEDDED, *SERVERS]:
-        if suite != "peers" or broker.startswith("rabbitmq"):
+        if broker in ONLY_ON.get(suite, [broker]):
             run_suite(broker, suite, arguments.rounds)

@@ -1,6 +1,5 @@
 """The composition root: builds every part from the configuration, and connects them."""
 
-import inspect
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -18,7 +17,7 @@ from bridge.config.subscribers import Subscribers
 from bridge.config.transports import TransportBuilder
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
-from bridge.handlers.discovery import Handler, alternatives, type_hints
+from bridge.handlers.discovery import Handler
 from bridge.handlers.registry import HandlerRegistry
 from bridge.messages import NamedMessage
 from bridge.middleware.routing_key import RoutingKeyMiddleware
@@ -27,7 +26,7 @@ from bridge.serializer import BridgeSerializer, MessageCatalog, SymfonySerialize
 from bridge.serializer.formats import BRIDGE_FORMAT, SYMFONY_FORMAT
 from bridge.transports.base import Transport
 from bridge.transports.in_memory import SyncTransport
-from bridge.worker.events import Listener, WorkerEvent
+from bridge.worker.events import Listener, subscriptions_of
 from bridge.worker.failures import Failures
 from bridge.worker.intake import Application
 from bridge.worker.settings import WorkerSettings
@@ -36,6 +35,7 @@ from bridge.worker.worker import Worker
 
 if TYPE_CHECKING:
     from bridge.config.publishing import PublishBuilder
+    from bridge.importer.importer import Importer
     from bridge.publish.publishing import Publishing
 
 _RESOLVER = "messenger.bridge.routing.app_id_routing_key_resolver"
@@ -54,7 +54,8 @@ class Messenger:
 
         map_events(settings, self.catalog)
         publish = self._publish_builder()
-        handlers = self._find_handlers()
+        self.importers, import_handlers = self._build_importers()
+        handlers = self._find_handlers() + import_handlers
         self.router = build_router(settings, self.catalog)
         if publish:
             handlers = publish.subscribe(handlers, self.router)
@@ -119,17 +120,7 @@ class Messenger:
 
     def listen(self, listener: Listener) -> Listener:
         """Call the listener for the worker events that its parameter is annotated with."""
-        function = listener if inspect.isroutine(listener) else type(listener).__call__
-        hints = [hint for name, hint in type_hints(function).items() if name != "return"]
-        for kind in alternatives(hints[0]) if hints else [WorkerEvent]:
-            if inspect.iscoroutinefunction(function) or kind not in (
-                WorkerEvent,
-                *WorkerEvent.__subclasses__(),
-            ):
-                raise ConfigError(
-                    "A listener is a plain function of one event from bridge.worker.events."
-                )
-            self._listeners.append((kind, listener))
+        self._listeners += subscriptions_of(listener)
         return listener
 
     def consume(self, *transports: str | Iterable[str], **settings: Any) -> int:
@@ -139,8 +130,11 @@ class Messenger:
         """
         return self.worker(*transports, **settings).run()
 
-    def worker(self, *transports: str | Iterable[str], **settings: Any) -> Worker:
-        """A worker to `run()` once. Another thread can `stop()` it."""
+    def worker(
+        self, *transports: str | Iterable[str], listeners: Iterable[Listener] = (), **settings: Any
+    ) -> Worker:
+        """A worker to `run()` once. Another thread can `stop()` it. `listeners` are its alone."""
+        subscribed = self._listeners + [pair for it in listeners for pair in subscriptions_of(it)]
         parsed = WorkerSettings(**settings)
         names = [name for it in transports for name in ([it] if isinstance(it, str) else it)]
         queues = self.queues_of(names or self.consumable, parsed.queues)
@@ -155,7 +149,7 @@ class Messenger:
         beside: AbstractContextManager[None] = nullcontext()
         if self._publishing and any(it.name in self._publishing.transports for it, _ in queues):
             beside = self._publishing.beside_a_worker()
-        return Worker(application, queues, parsed, self._listeners, self.runtime_dir, beside)
+        return Worker(application, queues, parsed, subscribed, self.runtime_dir, beside)
 
     @property
     def consumable(self) -> list[str]:
@@ -209,6 +203,8 @@ class Messenger:
             source.sender.close()
         for database, _, _ in self._databases:
             database.close()
+        for importer in self.importers.values():
+            importer.database.close()
         if self._publishing:
             self._publishing.close()
 
@@ -239,6 +235,13 @@ class Messenger:
         from bridge.config.publishing import PublishBuilder
 
         return PublishBuilder(self.settings, self.services, self.catalog)
+
+    def _build_importers(self) -> "tuple[dict[str, Importer], list[Handler]]":
+        if not self.settings.messenger.importers:
+            return {}, []
+        from bridge.config.importers import build_importers
+
+        return build_importers(self.settings, self.services, self.catalog)
 
     def _find_handlers(self) -> list[Handler]:
         settings = self.settings

@@ -99,9 +99,12 @@ def show_the_catalogue(folder: Path) -> None:
         database.executescript((Path(__file__).parent / "catalogue/schema.sql").read_text())
         run("catalogue", "publish:setup")
         run("catalogue", "publish:trigger-events")
-        publish_and_read("4. A catalogue is published, and a storefront reads it by SKU")
+        print("\n$ messenger import", run("catalogue", "import"), sep="\n", end="")
+        publish_and_read(
+            "4. The imported products are published, and a storefront reads one by SKU"
+        )
         database.executescript("""
-            UPDATE product SET price = 3400 WHERE sku = 'KET-1';
+            UPDATE product SET price = 34.5 WHERE sku = 'KET-1';
             UPDATE stock SET quantity = 0 WHERE store = 'AT';
             UPDATE translation SET value = 'Buy now' WHERE locale = 'en_US';
         """)

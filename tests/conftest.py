@@ -5,6 +5,7 @@ import pytest
 
 from bridge.testing import Broker
 from bridge.testing.rig import Rig
+from tests.support.catalogue import Catalogue
 from tests.support.servers import SERVERS, NotInstalled, OpenSearch
 
 QUORUM = {"arguments": {"x-queue-type": "quorum"}}
@@ -75,3 +76,14 @@ def broker(request, servers, tmp_path):
 def rig(broker, tmp_path):
     with Rig(broker, tmp_path) as rig:
         yield rig
+
+
+@pytest.fixture
+def target(request, servers, tmp_path):
+    name = getattr(request, "param", "sqlite")
+    return f"sqlite:///{tmp_path}/target.db" if name == "sqlite" else servers(name).dsn
+
+
+@pytest.fixture
+def catalogue(rig, target):
+    return Catalogue(rig, target)

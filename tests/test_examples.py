@@ -72,7 +72,7 @@ def test_a_storefront_without_the_database_applies_the_catalogues_messages(broke
     for service, environment, *arguments in [
         ("storefront", storefront, "setup-transports"),
         ("catalogue", catalogue, "publish:setup"),
-        ("catalogue", catalogue, "publish:trigger-events"),
+        ("catalogue", catalogue, "import"),
         ("catalogue", catalogue, "consume", "--all", "--until-empty"),
         ("storefront", storefront, "consume", "--until-empty"),
     ]:

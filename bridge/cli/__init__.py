@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from bridge.cli import failed, inspection, publishing, sending, workers
+from bridge.cli import failed, importing, inspection, publishing, sending, workers
 from bridge.cli.session import Session
 from bridge.errors import BridgeError, ConfigError, UndecodableMessage, UnsupportedMessage
 from bridge.text import printable
@@ -18,7 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for group in (workers, sending, inspection, failed, publishing):
+for group in (workers, sending, inspection, failed, publishing, importing):
     app.add_typer(group.commands)
 
 

@@ -2,8 +2,10 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import StrEnum
+from functools import partial
 from itertools import islice
 from typing import Annotated, Any
 
@@ -74,6 +76,23 @@ def print_details(message: Mapping[str, Any]) -> None:
             label = key.replace("_", " ").capitalize()
             print(f"{label:<12}", f"\n{'':<13}".join(map(printable, lines)))
     print()
+
+
+@contextmanager
+def progress_bar(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),
+    ) as progress:
+        yield partial(progress.advance, progress.add_task(title, total=total))
 
 
 def _cell(value: object) -> str:

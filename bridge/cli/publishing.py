@@ -1,14 +1,12 @@
 """The `publish:*` and `sync:*` commands."""
 
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from bridge.cli.output import progress_bar
 from bridge.cli.session import session_of
 from bridge.errors import ConfigError
 from bridge.text import printable
@@ -59,7 +57,7 @@ def trigger_events(
     """Have the workers build documents again from the source."""
     for pipeline in _pipelines(session_of(context).messenger.publishing, resources, ids):
         total = 0
-        with _progress(pipeline.name, None if ids else pipeline.count_source()) as advance:
+        with progress_bar(pipeline.name, None if ids else pipeline.count_source()) as advance:
             for page in [_split(ids)] if ids else pipeline.source_pages():
                 pipeline.queue_republish([page])
                 advance(len(page))
@@ -79,7 +77,7 @@ def sync_data(
         if ids:
             total = database.write(partial(pipeline.sync_owners, _split(ids)))
         else:
-            with _progress(pipeline.name, database.read(pipeline.mirror.count)) as advance:
+            with progress_bar(pipeline.name, database.read(pipeline.mirror.count)) as advance:
                 after = ""
                 while rows := database.write(partial(pipeline.sync_page, after)):
                     advance(len(rows))
@@ -112,7 +110,7 @@ def audit(
         steps = pipeline.count_source() + bool(target) * pipeline.database.read(
             pipeline.mirror.count
         )
-        with _progress(pipeline.name, steps) as advance:
+        with progress_bar(pipeline.name, steps) as advance:
             run = Audit(pipeline, target, publishing.synchronizer, repair=repair, advance=advance)
             for subject, problem, is_repaired in run.run():
                 print(printable(f"{subject}: {problem}{' (repaired)' * is_repaired}"))
@@ -138,20 +136,3 @@ def _pipelines(publishing: "Publishing", names: str | None, ids: str | None) -> 
 
 def _split(text: str | None) -> list[str]:
     return [word for word in map(str.strip, (text or "").split(",")) if word]
-
-
-@contextmanager
-def _progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    with Progress(
-        *Progress.get_default_columns(),
-        MofNCompleteColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-        redirect_stdout=sys.stdout.isatty(),
-    ) as progress:
-        yield partial(progress.advance, progress.add_task(title, total=total))

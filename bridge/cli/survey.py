@@ -56,7 +56,7 @@ class Survey:
                 }
                 for bus in buses
                 for handler in messenger.handlers[bus.name].all
-                if not handler.name.startswith("publish.")
+                if not handler.name.startswith(("publish.", "import."))
             ],
             "routes": [
                 {
@@ -70,6 +70,15 @@ class Survey:
             "events": messenger.publishing.event_map
             if messenger.settings.messenger.publish
             else [],
+            "importers": [
+                {
+                    "name": name,
+                    "source": it.config.source,
+                    "table": it.config.writer.table,
+                    "transport": it.config.transport,
+                }
+                for name, it in messenger.importers.items()
+            ],
             "consumers": [
                 {"name": name, **config.model_dump(include=_CONSUMER_KEYS)}
                 for name, config in messenger.settings.messenger.consumers.items()

@@ -6,7 +6,7 @@ from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any
 
 from bridge.bus import MessageBus
-from bridge.config.loading import Settings, require_known
+from bridge.config.loading import Settings
 from bridge.config.services import Services
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
@@ -22,8 +22,6 @@ from bridge.routing.router import Router
 from bridge.routing.sender import Sender
 from bridge.stamps import TransactionStamp
 from bridge.text import qualified_name, suggest
-from bridge.transports.dsn import Dsn
-from bridge.transports.factory import missing_driver
 
 if TYPE_CHECKING:
     from bridge.outbox.inbox import Inbox
@@ -132,15 +130,9 @@ class BusBuilder:
         from bridge.outbox.inbox import Inbox
         from bridge.outbox.sessions import Sessions
         from bridge.outbox.transaction import TransactionMiddleware
-        from bridge.transports.sql.database import Database
 
         if connection not in self.databases:
-            urls = self._settings.messenger.connections
-            url = urls[require_known("entry under `connections:` named", connection, urls)]
-            try:
-                database = Database(Dsn.parse(url), self._settings.root)
-            except ModuleNotFoundError as error:
-                raise missing_driver(error) from error
+            database = self._settings.open_database(connection)
             inbox = Inbox(database, self._retention, self._senders)
             self.databases[connection] = database, Sessions(database), inbox
         self._transactional.add(bus.name)

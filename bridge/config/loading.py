@@ -3,15 +3,20 @@
 import sys
 from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bridge.config.document import Document
 from bridge.config.placeholders import Placeholders
-from bridge.config.schema import BusConfig, Config
+from bridge.config.schema import BusConfig, Config, TransportConfig
 from bridge.config.services import mark_references
 from bridge.errors import ConfigError
-from bridge.serializer.formats import IMPLICIT_BUS
+from bridge.serializer.formats import IMPLICIT_BUS, SYMFONY_FORMAT
 from bridge.text import suggest
+from bridge.transports.dsn import Dsn
+from bridge.transports.factory import missing_driver
+
+if TYPE_CHECKING:
+    from bridge.transports.sql.database import Database
 
 EVENTS_MAPPING = "messenger.bridge.subscriber_events_mapping"
 
@@ -42,6 +47,25 @@ class Settings:
     def at(self, *path: Any) -> AbstractContextManager[None]:
         """Locate errors at a key under `messenger:`."""
         return self.document.at("messenger", *path)
+
+    def connection_url(self, name: str) -> str:
+        urls = self.messenger.connections
+        return urls[require_known("entry under `connections:` named", name, urls)]
+
+    def provide_queue(self, name: str, connection: str) -> None:
+        """A transport that is named and not declared is a queue on the connection."""
+        self.connection_url(connection)
+        dsn, options = f"doctrine://{connection}", {"queue_name": name}
+        default = TransportConfig(dsn=dsn, options=options, serializer=SYMFONY_FORMAT)
+        self.messenger.transports.setdefault(name, default)
+
+    def open_database(self, connection: str) -> "Database":
+        from bridge.transports.sql.database import Database
+
+        try:
+            return Database(Dsn.parse(self.connection_url(connection)), self.root)
+        except ModuleNotFoundError as error:
+            raise missing_driver(error) from error
 
     def _default_bus(self) -> str:
         name = self.messenger.default_bus

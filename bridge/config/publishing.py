@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, cast
 
 from bridge.config.loading import Settings, require_known
-from bridge.config.schema import TransportConfig
 from bridge.config.services import Services
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
@@ -73,19 +72,12 @@ class PublishBuilder:
 
     def _add_default_transports(self) -> None:
         messenger, resources = self._settings.messenger, self._resources.values()
-        connection = self._config.connection or "default"
-        require_known("entry under `connections:` named", connection, messenger.connections)
         # `consume --all` takes them in this order, which finishes work before it starts more.
         groups, queues = [it.queue_group for it in resources], [it.queue for it in resources]
         self._queues = list(dict.fromkeys([*groups, *queues, DEFAULT_QUEUE]))
         needs_outbox = any(name in messenger.transports for name in self._queues)
         for name in [*[OUTBOX] * needs_outbox, *self._queues]:
-            default = TransportConfig(
-                dsn=f"doctrine://{connection}",
-                options={"queue_name": name},
-                serializer=SYMFONY_FORMAT,
-            )
-            messenger.transports.setdefault(name, default)
+            self._settings.provide_queue(name, self._config.connection or "default")
 
     def subscribe(self, found: list[Handler], router: Router) -> list[Handler]:
         """The application's handlers, with each entity event tied to a queue, and then ours."""

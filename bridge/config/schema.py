@@ -157,6 +157,7 @@ class MessengerConfig(Section):
     failure_transport: str | None = None
     consumers: dict[str, ConsumerConfig] = _empty(dict)
     publish: dict[str, Any] | None = Field(default=None, repr=False)
+    importers: dict[str, Any] = _empty(dict)
     runtime_dir: str = "var/messenger"
 
     refused: ClassVar = {

@@ -147,13 +147,13 @@ class Services:
             return self.wire(entry, mark_references(arguments))()
         return entry
 
-    def class_and_provider(self, entry: Any) -> tuple[Any, Provider]:
+    def class_and_provider(self, entry: Any, arguments: Any = None) -> tuple[Any, Provider]:
         """For a service's name, a class or its path, or an instance. Nothing is built yet."""
         if isinstance(entry, str) and (name := entry.removeprefix("@")) in self:
             return self.type_of(name) or type(self.get(name)), self.provider(name)
         target = import_object(entry)
         return (
-            (target, self.wire(target))
+            (target, self.wire(target, mark_references(arguments)))
             if isinstance(target, type)
             else (type(target), lambda: target)
         )

@@ -5,23 +5,11 @@ from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Column, Connection, Integer, MetaData, Table, Uuid, func, select
-from sqlalchemy.exc import NoSuchTableError
+from sqlalchemy import Column, Connection, Integer, Table, Uuid, func, select
 
 from bridge.errors import ConfigError
 from bridge.publish.publisher import Document
-
-
-def reflect(connection: Connection, name: str) -> Table:
-    schema, _, short_name = name.rpartition(".")
-    try:
-        return Table(
-            short_name, MetaData(schema or None), autoload_with=connection, resolve_fks=False
-        )
-    except NoSuchTableError:
-        raise ConfigError(
-            f"There is no table '{name}'. Create it, or correct `publish:`."
-        ) from None
+from bridge.transports.sql.tables import reflect
 
 
 class SourceTable:

@@ -1,11 +1,14 @@
 """What a worker tells its listeners. They run in the worker's own thread, one at a time."""
 
+import inspect
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from bridge.envelope import Envelope
+from bridge.errors import ConfigError
+from bridge.handlers.discovery import alternatives, type_hints
 from bridge.text import qualified_name
 
 if TYPE_CHECKING:
@@ -51,6 +54,17 @@ class MessageFailed(WorkerEvent):
 @dataclass(frozen=True)
 class WorkerStopped(WorkerEvent):
     reason: str
+
+
+def subscriptions_of(listener: Listener) -> list[tuple[type, Listener]]:
+    """Pairs a listener with each kind of event that its parameter is annotated with."""
+    function = listener if inspect.isroutine(listener) else type(listener).__call__
+    hints = [hint for name, hint in type_hints(function).items() if name != "return"]
+    kinds = alternatives(hints[0]) if hints else [WorkerEvent]
+    are_events = set(kinds) <= {WorkerEvent, *WorkerEvent.__subclasses__()}
+    if inspect.iscoroutinefunction(function) or not are_events:
+        raise ConfigError("A listener is a plain function of one event from bridge.worker.events.")
+    return [(kind, listener) for kind in kinds]
 
 
 class Events:

@@ -28,6 +28,8 @@ from bridge.worker.source import Source
 logger = logging.getLogger(__name__)
 
 MAX_CRASHES = 5
+#: The `stop_reason` of a worker that has finished all there was.
+EMPTY = "the queues are empty"
 _LONGEST_WAIT = 1.0
 _RELAY_SECONDS = 1e-5
 
@@ -65,7 +67,7 @@ class Worker:
         self._agenda = Agenda(keeps_order_by_key=settings.concurrency > 1)
         self._settler = Settler(application.sources, self._demand, self._events)
         self._running = 0
-        self._stop_reason: str | None = None
+        self.stop_reason: str | None = None
 
     def run(self) -> int:
         """Consume until stopped. Returns how many messages were handled."""
@@ -86,20 +88,20 @@ class Worker:
         settler = self._settler
         logger.info(
             "Stopped, as %s: %d handled, %d retried, %d parked.",
-            *(self._stop_reason, settler.handled, settler.retried, settler.parked),
+            *(self.stop_reason, settler.handled, settler.retried, settler.parked),
         )
-        self._events.emit(WorkerStopped, self._stop_reason)
+        self._events.emit(WorkerStopped, self.stop_reason)
         return settler.handled
 
     def stop(self, reason: str = "stop() was called", *, drain: bool = False) -> None:
         """Finish what has started, and give back the rest. Safe in any thread or signal handler."""
-        self._stop_reason = self._stop_reason or reason
+        self.stop_reason = self.stop_reason or reason
         for feeder in self._feeders:
             feeder.stop_fetching(drain=drain)
         self._runner.wake()
 
     def _wind_down(self, reason: str) -> None:
-        if self._stop_reason is None:
+        if self.stop_reason is None:
             self.stop(reason, drain=True)
 
     def _work(self) -> None:
@@ -109,7 +111,7 @@ class Worker:
             self._start_ready_jobs()
             if self._running < self._settings.concurrency and self._admit_next():
                 continue
-            if self._stop_reason and self._demand.remaining:
+            if self.stop_reason and self._demand.remaining:
                 for task in self._agenda.withdraw_waiting():
                     self.stop()  # Draining on would let a later message of its key overtake it.
                     task.feeder.release(task.delivery)
@@ -153,17 +155,17 @@ class Worker:
         """Whether no further message will be taken, so that a partial batch need not wait."""
         if any(feeder.has_buffered for feeder in self._feeders):
             return False
-        if self._stop_reason:
+        if self.stop_reason:
             return True
         return self._demand.until_empty and all(feeder.empty_at for feeder in self._feeders)
 
     def _is_done(self) -> bool:
-        if self._stop_reason is None:
+        if self.stop_reason is None:
             quiet_from = self._settler.quiet_from
             looks = [feeder.empty_at for feeder in self._feeders]
             if quiet_from is not None and all(look and look > quiet_from for look in looks):
-                self.stop("the queues are empty")
-        return self._stop_reason is not None
+                self.stop(EMPTY)
+        return self.stop_reason is not None
 
     def _admit_next(self) -> bool:
         # Counted before it leaves the buffer, so that no feeder fetches past the limit.
@@ -212,7 +214,7 @@ class Worker:
         if alone:
             self._finish_all_jobs()
             self._settle_all_jobs()
-        if alone and self._stop_reason and self._demand.remaining:
+        if alone and self.stop_reason and self._demand.remaining:
             self.stop()
             feeder.release(delivery)
         elif successor := self._await(feeder.record_crash(delivery)):

@@ -6,6 +6,12 @@ framework:
   messenger:
     connections: {default: '%env(DATABASE_URL)%'}
 
+    importers:
+      products:
+        source: products.csv
+        writer: {table: product, key: [sku]}
+        transport: import.product   # Without this line, the import is direct.
+
     publish:
       entities:
         product_name: ~

@@ -1,12 +1,20 @@
-CREATE TABLE product (id INTEGER PRIMARY KEY, sku VARCHAR(40) NOT NULL UNIQUE, price INTEGER);
+CREATE TABLE product (
+    id INTEGER PRIMARY KEY,
+    sku VARCHAR(40) NOT NULL UNIQUE,
+    price NUMERIC(10, 2),
+    barcode VARCHAR(14),
+    is_active BOOLEAN,
+    released_on DATE,
+    note TEXT
+);
 CREATE TABLE product_name (
-    product_id INTEGER REFERENCES product (id),
+    product_id INTEGER,
     locale VARCHAR(5),
     name TEXT,
     PRIMARY KEY (product_id, locale)
 );
 CREATE TABLE stock (
-    product_id INTEGER REFERENCES product (id),
+    product_id INTEGER,
     store VARCHAR(2),
     quantity INTEGER,
     PRIMARY KEY (product_id, store)
@@ -18,7 +26,7 @@ CREATE TABLE translation (
     value TEXT
 );
 
-INSERT INTO product VALUES (1, 'KET-1', 3900), (2, 'MUG-2', 900);
+-- The products themselves come from products.csv.
 INSERT INTO product_name VALUES
     (1, 'de_DE', 'Wasserkocher'), (1, 'en_US', 'Kettle'), (2, 'de_DE', 'Becher'), (2, 'en_US', 'Mug');
 INSERT INTO stock VALUES (1, 'DE', 5), (1, 'AT', 2), (2, 'DE', 40), (2, 'AT', 0);

@@ -7,9 +7,10 @@ from typing import Any
 from sqlalchemy import Boolean, Column, Float, Integer, Numeric, String
 
 from bridge.errors import ConfigError
-from bridge.publish.capture.syntax import Syntax
+from bridge.publish.capture.syntax import SYNTAXES, Syntax
 from bridge.publish.settings import Rule
 from bridge.text import suggest
+from bridge.transports.sql.dialects import Dialect
 
 _NEGATIONS = ("!=", "!==", "<>")
 
@@ -18,7 +19,7 @@ def update_conditions(
     rules: Sequence[Rule],
     columns: Mapping[str, Column[Any]],
     quote: Callable[[str], str],
-    syntax: Syntax,
+    dialect: Dialect,
 ) -> list[str]:
     """Any one suffices. A comparison must hold for the new or the old value of a changed column."""
     conditions = []
@@ -34,9 +35,9 @@ def update_conditions(
             if rule.column == "*" and not _is_of_its_kind(column, rule.value):
                 continue
             old, new = (f"{row}.{quote(column.name)}" for row in ("OLD", "NEW"))
-            condition = syntax.differs(old, new)
+            condition = dialect.differs(old, new)
             if rule.compares:
-                literal = _literal(column, rule.value, syntax)
+                literal = _literal(column, rule.value, SYNTAXES[dialect.name])
                 holds = (
                     _comparison(value, rule.operator or "===", literal) for value in (new, old)
                 )

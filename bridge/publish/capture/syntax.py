@@ -40,10 +40,6 @@ class Syntax(ABC):
     def as_json(self, value: str) -> str: ...
 
     @abstractmethod
-    def differs(self, old: str, new: str) -> str:
-        """Compared exactly: a change of case counts, and so does one to or from NULL."""
-
-    @abstractmethod
     def create(self, name: str, when: str, table: str, steps: Sequence[str]) -> list[str]: ...
 
     def drop(self, name: str, table: str) -> list[str]:
@@ -67,9 +63,6 @@ class SqliteSyntax(Syntax):
         # Any column may hold a blob here, and failing on one would fail the application's write.
         return f"json_quote(CASE typeof({value}) WHEN 'blob' THEN hex({value}) ELSE {value} END)"
 
-    def differs(self, old: str, new: str) -> str:
-        return f"{old} IS NOT {new} COLLATE BINARY"
-
     def create(self, name: str, when: str, table: str, steps: Sequence[str]) -> list[str]:
         return [f"CREATE TRIGGER {name} {when} ON {table} BEGIN\n  {_block(steps)}\nEND"]
 
@@ -91,10 +84,6 @@ class PostgresSyntax(Syntax):
 
     def as_json(self, value: str) -> str:
         return f"coalesce(to_json({value})::text, 'null')"
-
-    def differs(self, old: str, new: str) -> str:
-        # Some types, such as json, have no equality.
-        return f"{old}::text IS DISTINCT FROM {new}::text"
 
     def create(self, name: str, when: str, table: str, steps: Sequence[str]) -> list[str]:
         each = "STATEMENT" if "TRUNCATE" in when else "ROW"
@@ -133,9 +122,6 @@ class MysqlSyntax(Syntax):
 
     def as_json(self, value: str) -> str:
         return self.as_text(f"JSON_EXTRACT(JSON_ARRAY({value}), '$[0]')")
-
-    def differs(self, old: str, new: str) -> str:
-        return f"NOT ({old} <=> {new} AND CAST({old} AS BINARY) <=> CAST({new} AS BINARY))"
 
     def create(self, name: str, when: str, table: str, steps: Sequence[str]) -> list[str]:
         # One statement, so that no client needs another delimiter to run it.

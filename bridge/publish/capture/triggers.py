@@ -13,7 +13,7 @@ from bridge.errors import ConfigError
 from bridge.publish.capture.rules import update_conditions
 from bridge.publish.capture.syntax import PREFIX, REPLACED, SYNTAXES
 from bridge.publish.settings import EntityConfig
-from bridge.publish.source import reflect
+from bridge.transports.sql.tables import reflect
 from bridge.transports.sql.transport import SqlTransport
 
 SEPARATOR = "\x1f"
@@ -142,7 +142,9 @@ class TriggerWriter:
         return [*parts, self._syntax.text("}")]
 
     def _update_condition(self) -> str:
-        conditions = update_conditions(self._config.rules, self._columns, self._quote, self._syntax)
+        conditions = update_conditions(
+            self._config.rules, self._columns, self._quote, self._dialect
+        )
         if self._config.rules:
             # To its readers, a row with another key is another row.
             conditions += map(self._differs, self.table.primary_key)
@@ -211,7 +213,7 @@ class TriggerWriter:
         return f"{row}.{self._quote(column.name)}"
 
     def _differs(self, column: Column[Any]) -> str:
-        return self._syntax.differs(self._of("OLD", column), self._of("NEW", column))
+        return self._dialect.differs(self._of("OLD", column), self._of("NEW", column))
 
 
 def _refers(column: Column[Any]) -> bool:

@@ -135,19 +135,20 @@ class Database:
         columns: Sequence[str],
         rows: Sequence[Sequence[Any]],
         on_conflict: str = "",
-    ) -> None:
-        """Insert in order, through the driver's quickest way for many rows."""
+    ) -> int:
+        """Insert in order, through the driver's quickest way. Returns the driver's row count."""
         if not rows:
-            return
+            return 0
         opening = f"INSERT INTO {self.quote(table)} ({', '.join(columns)})"
         if self.dialect.name == "postgresql":
             types = (table.c[name].type.compile(connection.dialect) for name in columns)
             arrays = ", ".join(f"%b::{kind.partition('(')[0]}[]" for kind in types)
             statement = f"{opening} SELECT * FROM unnest({arrays}) {on_conflict}"
-            connection.exec_driver_sql(statement, tuple(map(list, zip(*rows, strict=True))))
-        else:
-            marks = ", ".join([self.dialect.placeholder] * len(columns))
-            connection.exec_driver_sql(f"{opening} VALUES ({marks}) {on_conflict}", list(rows))
+            by_column = tuple(map(list, zip(*rows, strict=True)))
+            return connection.exec_driver_sql(statement, by_column).rowcount
+        marks = ", ".join([self.dialect.placeholder] * len(columns))
+        statement = f"{opening} VALUES ({marks}) {on_conflict}"
+        return connection.exec_driver_sql(statement, list(rows)).rowcount
 
     def quote(self, table: Table) -> str:
         return self._engine.dialect.identifier_preparer.format_table(table)

@@ -47,6 +47,10 @@ class Dialect(ABC):
         return f"{self.upsert(key, key[:1])} WHERE false"
 
     @abstractmethod
+    def differs(self, old: str, new: str) -> str:
+        """Compared exactly: a change of case counts, and so does one to or from NULL."""
+
+    @abstractmethod
     def insert_if_absent(self, table: Table) -> Insert: ...
 
     @abstractmethod
@@ -93,6 +97,9 @@ class Sqlite(Dialect):
 
     def as_bytes(self, column: str) -> str:
         return f"CAST({column} AS BLOB)"
+
+    def differs(self, old: str, new: str) -> str:
+        return f"{old} IS NOT {new} COLLATE BINARY"
 
     def insert_if_absent(self, table: Table) -> Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
@@ -145,6 +152,10 @@ class Postgres(Dialect):
 
     def any_of(self, column: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
         return f"{column} = ANY(?)", [list(values)]
+
+    def differs(self, old: str, new: str) -> str:
+        # Some types, such as json, have no equality.
+        return f"{old}::text IS DISTINCT FROM {new}::text"
 
     def insert_if_absent(self, table: Table) -> Insert:
         return postgresql.insert(table).on_conflict_do_nothing()
@@ -201,6 +212,9 @@ class Mysql(Dialect):
 
     def lock_existing(self, key: Sequence[str]) -> str:
         return self.upsert(key, key[:1])
+
+    def differs(self, old: str, new: str) -> str:
+        return f"NOT ({old} <=> {new} AND CAST({old} AS BINARY) <=> CAST({new} AS BINARY))"
 
     def insert_if_absent(self, table: Table) -> Insert:
         return mysql.insert(table).prefix_with("IGNORE")

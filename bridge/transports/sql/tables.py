@@ -17,6 +17,9 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects import mysql
 
+from bridge.errors import ConfigError
+from bridge.text import suggest
+
 MYSQL_TABLE: dict[str, Any] = {
     "mysql_engine": "InnoDB",
     "mysql_charset": "utf8mb4",
@@ -53,6 +56,20 @@ def bindings_table(messages: Table) -> Table:
         Column("binding_key", String(255), primary_key=True),
         **MYSQL_TABLE,
     )
+
+
+def reflect(connection: Connection, name: str, *columns: str) -> Table:
+    """One of the application's tables, which must have these columns."""
+    schema, _, short_name = name.rpartition(".")
+    inspector = inspect(connection)
+    if not inspector.has_table(short_name, schema or None):
+        known = inspector.get_table_names(schema or None)
+        raise ConfigError(f"There is no table '{name}'. {suggest(short_name, known)}")
+    table = Table(short_name, MetaData(schema or None), autoload_with=connection, resolve_fks=False)
+    for column in columns:
+        if column not in table.c:
+            raise ConfigError(f"{name} has no column '{column}'. {suggest(column, table.c.keys())}")
+    return table
 
 
 class Traits(NamedTuple):

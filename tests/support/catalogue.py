@@ -1,4 +1,3 @@
-import pytest
 import yaml
 from sqlalchemy import create_engine
 
@@ -69,14 +68,3 @@ class Catalogue:
     def keys(self):
         pages = self.messenger.publishing.targets["main"].keys(self.resource, {})
         return sorted(key.partition(":")[2] for page in pages for key in page)
-
-
-@pytest.fixture
-def target(request, servers, tmp_path):
-    name = getattr(request, "param", "sqlite")
-    return f"sqlite:///{tmp_path}/target.db" if name == "sqlite" else servers(name).dsn
-
-
-@pytest.fixture
-def catalogue(rig, target):
-    return Catalogue(rig, target)

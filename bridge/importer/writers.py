@@ -1,0 +1,115 @@
+"""The built-in writer: a bulk upsert into one table."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any, Protocol
+
+from sqlalchemy import JSON, Connection, Table, bindparam, insert, inspect, update
+
+from bridge.errors import ConfigError
+from bridge.importer.schemas import Row
+from bridge.text import printable
+from bridge.transports.sql.database import Database
+
+logger = logging.getLogger(__name__)
+
+
+class Writer(Protocol):
+    def write(self, rows: Sequence[Row], connection: Connection) -> None:
+        """Store the rows in this transaction. If it raises, it is called again with fewer."""
+
+
+class TableWriter:
+    def __init__(self, database: Database, table: Table, key: Sequence[str]) -> None:
+        self._database = database
+        self._table = table
+        self._key = list(key)
+        self._unique = database.read(partial(_unique_keys, table))
+        self._ignored: set[str] = set()
+        if set(key) not in self._unique:
+            raise ConfigError(
+                f"{table.name} has no unique index on ({', '.join(key)}), so rows cannot be "
+                "matched by it. Add one, or choose another key."
+            )
+
+    def write(self, rows: Sequence[Row], connection: Connection) -> None:
+        for names, alike in groupby(rows, key=tuple):
+            columns = [name for name in names if name in self._table.c]
+            self._report_ignored(set(names).difference(columns))
+            write = self._upsert if self._can_upsert(columns) else self._update_or_insert
+            write(columns, list(alike), connection)
+
+    def _can_upsert(self, columns: Sequence[str]) -> bool:
+        """An upsert checks NOT NULL even for a row that exists. MySQL's matches any unique key."""
+        lacks_required = any(
+            not (it.nullable or it.server_default or it.primary_key or it.name in columns)
+            for it in self._table.columns
+        )
+        others = [names for names in self._unique if names != set(self._key)]
+        may_hit_another = self._database.dialect.name == "mysql" and any(
+            names.intersection(columns) - set(self._key) for names in others
+        )
+        return not (lacks_required or may_hit_another)
+
+    def _upsert(self, columns: list[str], rows: list[Row], connection: Connection) -> None:
+        dialect, quote = self._database.dialect, connection.dialect.identifier_preparer.quote
+        table, key = self._database.quote(self._table), list(map(quote, self._key))
+        updated = [name for name in columns if name not in self._key] or self._key[:1]
+        on_conflict = dialect.upsert(key, list(map(quote, updated)))
+        if dialect.name != "mysql":
+            # MySQL leaves an unchanged row alone by itself.
+            pairs = ((f"{table}.{quote(name)}", f"excluded.{quote(name)}") for name in updated)
+            on_conflict += f" WHERE {' OR '.join(dialect.differs(*pair) for pair in pairs)}"
+        marks = ", ".join([dialect.placeholder] * len(columns))
+        values = [
+            map(self._binder(name, connection), [row[name] for row in rows]) for name in columns
+        ]
+        names = ", ".join(map(quote, columns))
+        connection.exec_driver_sql(
+            f"INSERT INTO {table} ({names}) VALUES ({marks}) {on_conflict}",
+            list(zip(*values, strict=True)),
+        )
+
+    def _update_or_insert(
+        self, columns: list[str], rows: list[Row], connection: Connection
+    ) -> None:
+        marks = {name: f"matched_{index}" for index, name in enumerate(self._key)}
+        statement = update(self._table).where(
+            *(self._table.c[name] == bindparam(mark) for name, mark in marks.items())
+        )
+        values = [{name: row[name] for name in columns} for row in rows]
+        matched = [row | {mark: row[name] for name, mark in marks.items()} for row in values]
+        if connection.execute(statement, matched).rowcount < len(rows):
+            for row, with_key in zip(values, matched, strict=True):
+                if not connection.execute(statement, with_key).rowcount:
+                    connection.execute(insert(self._table), row)
+
+    def _binder(self, name: str, connection: Connection) -> Callable[[Any], Any]:
+        kind = self._table.c[name].type
+        return kind.dialect_impl(connection.dialect).bind_processor(connection.dialect) or _same
+
+    def _report_ignored(self, names: set[str]) -> None:
+        if new := names - self._ignored:
+            self._ignored |= new
+            listed = printable(", ".join(sorted(new)))
+            logger.warning("Ignoring what %s has no column for: %s", self._table.name, listed)
+
+
+def prepare_for_import(table: Table) -> Table:
+    for column in table.columns:
+        if isinstance(column.type, JSON):
+            column.type.none_as_null = True
+    return table
+
+
+def _unique_keys(table: Table, connection: Connection) -> list[set[str | None]]:
+    # Only so does SQLite list the index behind a UNIQUE constraint.
+    indexes = inspect(connection).get_indexes(table.name, table.schema, include_auto_indexes=True)
+    unique = [set(index["column_names"]) for index in indexes if index["unique"]]
+    return [set(table.primary_key.columns.keys()), *unique]
+
+
+def _same(value: Any) -> Any:
+    return value
