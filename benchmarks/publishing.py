@@ -78,15 +78,26 @@ def select_and_set(run, count=50_000):
 
 
 def bulk_update(run, count=50_000, *, measure_memory=False):
+    """The rows are published first, so the UPDATE replaces every document."""
     with catalogue(run, count) as (connection, redis), run.worker("--all") as worker:
         _update(run, connection, 1, "id = 0")
         _wait_for_price(run, redis, 0, 1)
-        _update(run, connection, 2)
-        started = time.perf_counter()
-        _wait(lambda: redis.dbsize() > count, 0.02)
-        if measure_memory:
-            return psutil.Process(worker.pid).memory_info().rss / 2**20
-        return count / (time.perf_counter() - started)
+        for price in (2, 3):
+            _update(run, connection, price)
+            started = time.perf_counter()
+            _wait(lambda: not _is_anything_queued(connection), 0.05)
+            seconds = time.perf_counter() - started
+        documents = redis.mget(f"kv:{run.queue}:{row}" for row in range(count))
+        if not all(b'"price":3,' in document for document in documents):
+            raise RuntimeError("some documents are stale")
+        memory = psutil.Process(worker.pid).memory_info().rss / 2**20
+        return memory if measure_memory else count / seconds
+
+
+def _is_anything_queued(connection):
+    newest = connection.exec_driver_sql("SELECT max(id) FROM messenger_messages").scalar()
+    connection.commit()
+    return newest is not None
 
 
 def latency(run, samples=200):

@@ -1,5 +1,6 @@
 """What all commands share: the configuration file, the messenger, and logging."""
 
+import gc
 import logging
 import sys
 from functools import cached_property
@@ -38,7 +39,12 @@ class Session:
             raise ConfigError(
                 f"There is no file {self.config}. Name yours with -c FILE, or in MESSENGER_CONFIG."
             )
-        return Messenger.from_yaml(self.config)
+        messenger = Messenger.from_yaml(self.config)
+        # Messages are short-lived, and come by the thousand. Python's defaults would search for
+        # cycles several times in each batch, and among all the modules too.
+        gc.freeze()
+        gc.set_threshold(20_000)
+        return messenger
 
     def command(self, *arguments: object) -> list[str]:
         """The command line of a child process with the same configuration."""

@@ -1,18 +1,18 @@
-"""From the raw rows of a chunk to typed ones, and to rejects."""
+"""From the raw rows of a chunk to typed ones, and to what is wrong with the others."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from bridge.importer.cells import Parse, Spelling
+from bridge.importer.cells import Spelling
 from bridge.importer.chunks import Chunk
 from bridge.importer.names import Names
 from bridge.importer.rejects import REJECT_COLUMNS, RowError
-from bridge.importer.schemas import OMITTED, Row, Schema
+from bridge.importer.schemas import Row, Schema
 
-#: A column's name, how to read its cells, and what an empty one becomes.
-Plan = list[tuple[str, Parse, Any]]
+#: By the row's index in its chunk.
+Problems = dict[int, Exception]
 
 # JSON's own numbers and booleans have one spelling.
 _JSON_SPELLING = Spelling(decimal=".")
@@ -24,28 +24,59 @@ class RowParser:
         self._names = names
         self._keeps_unknown = keeps_unknown
 
-    def parse(self, chunk: Chunk) -> Iterator[tuple[int, Row | Exception]]:
-        """For each row, its index in the chunk, and its values or what is wrong with it."""
+    def parse(self, chunk: Chunk) -> tuple[list[tuple[int, Row]], Problems]:
+        """The good rows, each with its index, and the problems of the others."""
         spelling = Spelling(chunk.decimal, chunk.date_order, chunk.delimiter == ";")
-        plan = [self._column(self._names.resolve(name), spelling) for name in chunk.columns]
-        omits = any(empty is OMITTED for _, _, empty in plan) or not plan
-        unwanted = [name for name, _, _ in plan if not self._is_wanted(name)]
+        problems: Problems = {}
+        from_cells = self._from_cells(chunk, spelling, problems)
+        rows = []
         for index, raw in enumerate(chunk.rows):
+            if index in problems:
+                continue
             try:
-                row = (
-                    _from_cells(plan, raw)
-                    if type(raw) is list
-                    else self._from_object(raw, spelling)
-                )
-                for name in unwanted:
-                    row.pop(name, None)
-                row = self._schema.load(row)
-                yield index, {k: v for k, v in row.items() if v is not OMITTED} if omits else row
+                row = from_cells[index] if type(raw) is list else self._from_object(raw, spelling)
+                rows.append((index, self._schema.load(row)))
             except Exception as error:  # A schema is users' code, and raises anything.
-                yield index, error
+                problems[index] = error
+        return rows, problems
 
-    def _column(self, name: str, spelling: Spelling) -> tuple[str, Parse, Any]:
-        return name, self._schema.parser(name, spelling), self._schema.empty(name)
+    def _from_cells(self, chunk: Chunk, spelling: Spelling, problems: Problems) -> list[Row]:
+        """A column at a time, which spares a function call for most cells."""
+        names = list(map(self._names.resolve, chunk.columns))
+        table = []
+        for index, raw in enumerate(chunk.rows):
+            if type(raw) is not list or len(raw) != len(names):
+                cells = raw if type(raw) is list else [""] * len(names)
+                if problem := _misfit(names, cells):
+                    problems[index] = problem
+                raw = [*cells, *[""] * len(names)][: len(names)]
+            table.append(raw)
+        columns = {
+            name: self._column(name, cells, spelling, problems)
+            for name, cells in zip(names, zip(*table, strict=True), strict=False)
+            if self._is_wanted(name)
+        }
+        rows = [dict(zip(columns, it, strict=False)) for it in zip(*columns.values(), strict=True)]
+        return rows or [{} for _ in table]
+
+    def _column(
+        self, name: str, cells: Sequence[Any], spelling: Spelling, problems: Problems
+    ) -> list[Any]:
+        parse, empty = self._schema.parser(name, spelling), self._schema.empty(name)
+        try:
+            texts = list(map(str.strip, cells))
+        except TypeError:
+            texts = list(map(_as_text, cells))
+        values, errors = {"": empty}, {}
+        for text in set(texts) - {""}:
+            try:
+                values[text] = parse(text)
+            except (ValueError, ArithmeticError, RecursionError) as error:
+                errors[text] = RowError(str(error), name)
+        for index, text in enumerate(texts) if errors else ():
+            if text in errors:
+                problems.setdefault(index, errors[text])
+        return list(map(values.get, texts))
 
     def _is_wanted(self, name: str) -> bool:
         return bool(name) and (self._keeps_unknown or name in self._schema.names)
@@ -58,6 +89,7 @@ class RowParser:
         if not isinstance(fields, dict):
             raise RowError("it is not a JSON object")
         row: Row = {}
+        problems: Problems = {}
         for given, value in fields.items():
             name = self._names.resolve(given)
             if name in row:
@@ -67,34 +99,22 @@ class RowParser:
             if isinstance(value, dict | list):
                 row[name] = json.loads(json.dumps(value, default=float))
             else:
-                column = self._column(name, spelling if isinstance(value, str) else _JSON_SPELLING)
-                row |= _from_cells([column], [value])
+                own = spelling if isinstance(value, str) else _JSON_SPELLING
+                [row[name]] = self._column(name, [value], own, problems)
+        if problems:
+            raise problems[0]
         return row
 
 
-def _from_cells(plan: Plan, cells: Sequence[Any]) -> Row:
-    if len(cells) != len(plan):
-        cells = _fitted(plan, cells)
-    row = {}
-    try:
-        for (name, parse, empty), cell in zip(plan, cells, strict=False):
-            text = cell.strip() if type(cell) is str else _as_text(cell)
-            row[name] = parse(text) if text else empty
-    except (ValueError, ArithmeticError) as error:
-        raise RowError(str(error), name) from None
-    return row
-
-
-def _fitted(plan: Plan, cells: Sequence[Any]) -> Sequence[Any]:
+def _misfit(names: Sequence[str], cells: Sequence[Any]) -> RowError | None:
     """Delimiters at the end of a line, or of the header, stand for nothing."""
-    unmatched = [*cells[len(plan) :], *(name for name, _, _ in plan[len(cells) :])]
-    if any(str(it).strip() for it in unmatched):
-        fix = (
-            "Quote any cell that holds the delimiter" if len(cells) > len(plan) else "Add the rest"
-        )
-        raise RowError(f"it has {len(cells)} cells, and the header has {len(plan)}. {fix}")
-    return cells
+    if not any(map(_as_text, [*cells[len(names) :], *names[len(cells) :]])):
+        return None
+    fix = "Quote any cell that holds the delimiter" if len(cells) > len(names) else "Add the rest"
+    return RowError(f"it has {len(cells)} cells, and the header has {len(names)}. {fix}")
 
 
 def _as_text(value: Any) -> str:
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+    if isinstance(value, bool | dict | list):
+        return json.dumps(value)
+    return "" if value is None else str(value).strip()

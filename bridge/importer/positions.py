@@ -2,19 +2,21 @@
 
 import hashlib
 from collections.abc import Sequence
+from itertools import repeat
+from operator import itemgetter
 
-from sqlalchemy import Column, Connection, MetaData, String, Table
+from sqlalchemy import Column, Connection, MetaData, Table
 
 from bridge.importer.schemas import Row
 from bridge.transports.sql.database import Database
-from bridge.transports.sql.tables import MYSQL_TABLE
+from bridge.transports.sql.tables import MYSQL_TABLE, exact_text
 
 POSITIONS = Table(
     "messenger_import_positions",
     MetaData(),
-    Column("row_key", String(255), primary_key=True),
+    Column("row_key", exact_text(255), primary_key=True),
     # Run and line, padded so that they compare as text.
-    Column("position", String(40), nullable=False),
+    Column("position", exact_text(40), nullable=False),
     sqlite_with_rowid=False,
     **MYSQL_TABLE,
 )
@@ -39,7 +41,7 @@ class Positions:
         self, connection: Connection, run: int, lines: Sequence[int], rows: Sequence[Row]
     ) -> list[Row]:
         """The rows that no later one has beaten. Their keys stay locked until the commit."""
-        keys, start = list(map(self._key_of, rows)), f"{run:019}:"
+        keys, start = self._keys_of(rows), f"{run:019}:"
         ours = {
             key: start + str(line).zfill(12) for line, key in sorted(zip(lines, keys, strict=True))
         }
@@ -54,6 +56,7 @@ class Positions:
         highest = dict(database.execute(connection, statement, *parameters).all())
         return [row for key, row in zip(keys, rows, strict=True) if highest[key] == ours[key]]
 
-    def _key_of(self, row: Row) -> str:
-        key = "\x1f".join([self._importer, *[str(row[name]) for name in self._key]])
-        return key if len(key) <= 255 else hashlib.sha256(key.encode()).hexdigest()
+    def _keys_of(self, rows: Sequence[Row]) -> list[str]:
+        parts = (map(str, map(itemgetter(name), rows)) for name in self._key)
+        keys = map("\x1f".join, zip(repeat(self._importer), *parts))
+        return [it if len(it) <= 255 else hashlib.sha256(it.encode()).hexdigest() for it in keys]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from functools import cached_property
 from typing import Any, get_args, get_type_hints
 
 import marshmallow
@@ -46,8 +47,15 @@ class Schema(ABC):
         """The value of an empty cell."""
 
     def load(self, row: Row) -> Row:
-        """Check a whole row of parsed cells, some of them `OMITTED`. Raises `RowError`."""
+        """Check a whole row of parsed cells, and leave out the `OMITTED`. Raises `RowError`."""
+        for name in self._omittable:
+            if row.get(name) is OMITTED:
+                del row[name]
         return row
+
+    @cached_property
+    def _omittable(self) -> list[str]:
+        return [name for name in self.names if self.empty(name) is OMITTED]
 
 
 class NoSchema(Schema):

@@ -10,7 +10,7 @@ from sqlalchemy.exc import DataError, DBAPIError, IntegrityError
 
 from bridge.errors import ConfigError, RecoverableError, TransportError
 from bridge.importer.chunks import Chunk
-from bridge.importer.parsing import RowParser
+from bridge.importer.parsing import Problems, RowParser
 from bridge.importer.positions import Positions
 from bridge.importer.rejects import Reject, RowError
 from bridge.importer.schemas import Row
@@ -43,19 +43,15 @@ class ChunkStore:
         if connection.dialect.name == "postgresql":
             # At the commit, it would be too late to tell which row is at fault.
             connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
-        problems: dict[int, Exception] = {}
-        rows = []
-        for index, row in self._parser.parse(chunk):
-            if isinstance(row, dict):
-                rows.append((index, row))
-            else:
-                problems[index] = _if_the_rows_fault(row)
+        rows, problems = self._parser.parse(chunk)
+        for error in problems.values():
+            _if_the_rows_fault(error)
         problems |= self._store_or_halve(chunk, rows, connection)
         return [_reject(chunk, index, problems[index]) for index in sorted(problems)]
 
     def _store_or_halve(
         self, chunk: Chunk, rows: list[tuple[int, Row]], connection: Connection
-    ) -> dict[int, Exception]:
+    ) -> Problems:
         try:
             with connection.begin_nested():
                 return self._store(chunk, rows, connection)
@@ -66,10 +62,8 @@ class ChunkStore:
         problems = self._store_or_halve(chunk, first, connection)
         return problems | self._store_or_halve(chunk, second, connection)
 
-    def _store(
-        self, chunk: Chunk, rows: list[tuple[int, Row]], connection: Connection
-    ) -> dict[int, Exception]:
-        problems: dict[int, Exception] = {}
+    def _store(self, chunk: Chunk, rows: list[tuple[int, Row]], connection: Connection) -> Problems:
+        problems: Problems = {}
         lines, finished = [], []
         for index, row in rows:
             try:

@@ -1,9 +1,10 @@
 """The built-in writer: a bulk upsert into one table."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, Protocol
 
 from sqlalchemy import JSON, Connection, Table, bindparam, insert, inspect, update
@@ -63,9 +64,7 @@ class TableWriter:
             pairs = ((f"{table}.{quote(name)}", f"excluded.{quote(name)}") for name in updated)
             on_conflict += f" WHERE {' OR '.join(dialect.differs(*pair) for pair in pairs)}"
         marks = ", ".join([dialect.placeholder] * len(columns))
-        values = [
-            map(self._binder(name, connection), [row[name] for row in rows]) for name in columns
-        ]
+        values = [self._bound(name, map(itemgetter(name), rows), connection) for name in columns]
         names = ", ".join(map(quote, columns))
         connection.exec_driver_sql(
             f"INSERT INTO {table} ({names}) VALUES ({marks}) {on_conflict}",
@@ -86,9 +85,11 @@ class TableWriter:
                 if not connection.execute(statement, with_key).rowcount:
                     connection.execute(insert(self._table), row)
 
-    def _binder(self, name: str, connection: Connection) -> Callable[[Any], Any]:
-        kind = self._table.c[name].type
-        return kind.dialect_impl(connection.dialect).bind_processor(connection.dialect) or _same
+    def _bound(self, name: str, values: Iterable[Any], connection: Connection) -> Iterable[Any]:
+        """The values as the driver takes them."""
+        kind = self._table.c[name].type.dialect_impl(connection.dialect)
+        convert = kind.bind_processor(connection.dialect)
+        return map(convert, values) if convert else values
 
     def _report_ignored(self, names: set[str]) -> None:
         if new := names - self._ignored:
@@ -109,7 +110,3 @@ def _unique_keys(table: Table, connection: Connection) -> list[set[str | None]]:
     indexes = inspect(connection).get_indexes(table.name, table.schema, include_auto_indexes=True)
     unique = [set(index["column_names"]) for index in indexes if index["unique"]]
     return [set(table.primary_key.columns.keys()), *unique]
-
-
-def _same(value: Any) -> Any:
-    return value

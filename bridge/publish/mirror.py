@@ -18,28 +18,29 @@ from sqlalchemy import (
 
 from bridge.publish.keys import MAX_KEY_BYTES
 from bridge.transports.sql.database import Database
-from bridge.transports.sql.tables import LONG_TEXT, MYSQL_TABLE
+from bridge.transports.sql.tables import LONG_TEXT, MYSQL_TABLE, exact_text
 
 METADATA = MetaData()
 
 ENTRIES = Table(
     "messenger_mirror",
     METADATA,
-    Column("entry_key", String(MAX_KEY_BYTES), primary_key=True),
-    Column("resource", String(100), nullable=False),
-    Column("owner", String(255), nullable=False),
+    Column("entry_key", exact_text(MAX_KEY_BYTES), primary_key=True),
+    Column("resource", exact_text(100), nullable=False),
+    Column("owner", exact_text(255), nullable=False),
     Column("version", BigInteger, nullable=False),
     Column("data", LONG_TEXT),
     Column("structured_data", LONG_TEXT),
-    Index("messenger_mirror_owner", "resource", "owner"),
+    # The owner leads, or a planner with stale statistics reads all of a resource for each batch.
+    Index("messenger_mirror_owner", "owner", "resource"),
     **MYSQL_TABLE,
 )
 #: A row to lock for each entity, since one that is deleted or unpublished has no other.
 SUBJECTS = Table(
     "messenger_mirror_subjects",
     METADATA,
-    Column("resource", String(100), primary_key=True),
-    Column("owner", String(255), primary_key=True),
+    Column("resource", exact_text(100), primary_key=True),
+    Column("owner", exact_text(255), primary_key=True),
     **MYSQL_TABLE,
 )
 #: The epoch, and the token last seen in the target of each resource.

@@ -5,7 +5,18 @@ from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Column, Connection, Integer, Table, Uuid, func, select
+from sqlalchemy import (
+    ARRAY,
+    Column,
+    Connection,
+    Integer,
+    Table,
+    Uuid,
+    any_,
+    bindparam,
+    func,
+    select,
+)
 
 from bridge.errors import ConfigError
 from bridge.publish.publisher import Document
@@ -53,10 +64,15 @@ class SourceTable:
         key, wanted = self._key(connection), set(ids)
         columns = [column for column in key.table.columns if column.name not in self._ignored]
         names = [str(column.name) for column in columns]
-        for *values, row_id in connection.execute(select(*columns, key).where(key.in_(ids))).all():
+        is_wanted: Any = key.in_(bindparam("ids", expanding=True))
+        if connection.dialect.name == "postgresql":
+            # One array is much quicker to send than a parameter for each id.
+            is_wanted = key == any_(bindparam("ids", type_=ARRAY(key.type)))
+        for row in connection.execute(select(*columns).where(is_wanted), {"ids": list(ids)}).all():
+            data = dict(zip(names, row, strict=False))
             # MySQL finds 'A' when it is asked for 'a'.
-            if row_id in wanted:
-                yield Document(row_id, dict(zip(names, values, strict=True)))
+            if data[key.name] in wanted:
+                yield Document(data[key.name], data)
 
     def _key(self, connection: Connection) -> Column[Any]:
         if self._table is None:

@@ -3,6 +3,9 @@
 import json
 from base64 import b64decode, b64encode
 from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
 
 from bridge.headers import Headers
 
@@ -10,6 +13,14 @@ BODY_ENCODING = "X-Bridge-Body-Encoding"
 
 # AMQP headers can hold dates and bytes, and a parked copy may land on any broker.
 to_json = json.JSONEncoder(separators=(",", ":"), default=str, skipkeys=True).encode
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:
+        # Slower, but it also reads the half surrogate pairs that a foreign header may hold.
+        return json.loads(data.decode())
 
 
 def as_text(body: bytes, headers: Headers, encoding: str = "utf-8") -> tuple[str, Headers]:
@@ -38,7 +49,7 @@ def wrap(body: bytes, headers: Headers, **extra: object) -> bytes:
 def unwrap(data: bytes) -> tuple[bytes, Headers]:
     """What `wrap` or PHP wrote. Anything else is all body, so that it can be parked whole."""
     try:
-        wrapper = json.loads(data.decode())
+        wrapper = parse_json(data)
         body = wrapper["body"].encode("utf-8", "surrogatepass")
         headers = dict(wrapper.get("headers") or ())
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):

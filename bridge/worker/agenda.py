@@ -14,16 +14,13 @@ class Agenda:
         self._keeps_order_by_key = keeps_order_by_key
         self.ready: deque[Job] = deque()
         self._filling: dict[Hashable, BatchJob] = {}
+        self.next_batch_at = math.inf
         #: For each key, the job that has it now, and then those that wait for it.
         self._turns: dict[Hashable, deque[Job]] = {}
 
     @property
     def is_empty(self) -> bool:
         return not (self.ready or self._filling or self._turns)
-
-    @property
-    def next_batch_at(self) -> float:
-        return min((job.run_at for job in self._filling.values()), default=math.inf)
 
     def add(self, task: Task, handlers: Sequence[Handler], *, alone: bool = False) -> None:
         batched = [handler for handler in handlers if handler.options.batch_size]
@@ -42,9 +39,9 @@ class Agenda:
                 self._join_batch(task, handler)
 
     def close_batches(self, due_by: float = math.inf) -> None:
-        if self._filling:
+        if due_by >= self.next_batch_at:
             for name in [name for name, job in self._filling.items() if job.run_at <= due_by]:
-                self._line_up(self._filling.pop(name))
+                self._close_batch(name)
 
     def finish(self, job: Job) -> None:
         for key in job.keys if self._turns else ():
@@ -70,9 +67,14 @@ class Agenda:
             job.tasks.append(task)
         else:
             job = self._filling[name] = BatchJob(task, handler)
+            self.next_batch_at = min(self.next_batch_at, job.run_at)
             task.feeder.hurry()
         if len(job.tasks) == size:
-            self._line_up(self._filling.pop(name))
+            self._close_batch(name)
+
+    def _close_batch(self, name: Hashable) -> None:
+        self._line_up(self._filling.pop(name))
+        self.next_batch_at = min((job.run_at for job in self._filling.values()), default=math.inf)
 
     def _line_up(self, job: Job) -> None:
         if self._keeps_order_by_key:

@@ -76,6 +76,9 @@ class Events:
             for kind in kinds
         }
 
+    def has_listeners(self, kind: type[WorkerEvent]) -> bool:
+        return bool(self._listeners[kind])
+
     def emit(self, kind: type[WorkerEvent], *details: object) -> None:
         for listener in self._listeners[kind]:
             try:

@@ -33,6 +33,9 @@ class Settler:
         self._sources = sources
         self._demand = demand
         self._events = events
+        self._is_watched = events.has_listeners(MessageHandled) or logger.isEnabledFor(
+            logging.DEBUG
+        )
         self._couriers = {
             source.sender: Courier(source.sender.deliver, partial(self._outlast, source, Backoff()))
             for source in sources.values()
@@ -61,9 +64,10 @@ class Settler:
             return
         self.handled += 1
         task.feeder.ack(task.delivery)
-        logger.debug("Handled %s.", task.envelope.message.message_name)
-        envelope = task.envelope.with_stamps(*task.handled)
-        self._events.emit(MessageHandled, task.feeder.source.name, envelope)
+        if self._is_watched:
+            logger.debug("Handled %s.", task.envelope.message.message_name)
+            envelope = task.envelope.with_stamps(*task.handled)
+            self._events.emit(MessageHandled, task.feeder.source.name, envelope)
 
     def park(
         self,

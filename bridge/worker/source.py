@@ -1,6 +1,7 @@
 """A transport as a worker sees it."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from bridge.routing.sender import Sender
 from bridge.transports.base import Transport
@@ -19,11 +20,11 @@ class Source:
     #: It holds messages for other transports, which a worker forwards without decoding.
     is_outbox: bool = False
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.sender.name
 
-    @property
+    @cached_property
     def transport(self) -> Transport:
         return self.sender.transport
 

@@ -114,7 +114,7 @@ class Database:
                     if error.connection_invalidated and not reconnected:
                         reconnected = True
                     elif error.orig and self.dialect.is_contention(error.orig):
-                        time.sleep(random.uniform(0, 0.05))
+                        time.sleep(random.uniform(0, 0.005))
                     else:
                         raise
 

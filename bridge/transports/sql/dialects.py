@@ -105,10 +105,11 @@ class Sqlite(Dialect):
         return sqlite.insert(table).on_conflict_do_nothing()
 
     def queue_engine_options(self, timeout: float) -> dict[str, Any]:
-        return {"connect_args": {"timeout": timeout}}
+        # SQLite's own waiting soon sleeps 100 ms at a time, so we take over early and try again.
+        return {"connect_args": {"timeout": 0.01}}
 
     def handler_engine_options(self) -> dict[str, Any]:
-        return super().handler_engine_options() | self.queue_engine_options(30)
+        return super().handler_engine_options() | {"connect_args": {"timeout": 30}}
 
     def prepare(self, engine: Engine) -> None:
         @event.listens_for(engine, "connect")

@@ -1,11 +1,10 @@
 """Between a row's text and a delivery."""
 
-import json
 from collections.abc import Iterable
 
 from bridge.headers import Headers
 from bridge.transports.base import Delivery
-from bridge.transports.wrapping import as_bytes
+from bridge.transports.wrapping import as_bytes, parse_json
 
 CLAIM = "X-Bridge-Claim"
 #: Keeps the text of a `headers` column that is not a JSON object.
@@ -19,7 +18,7 @@ def read_row(queue: str, row_id: int, body: bytes, header_text: bytes) -> Delive
 
 def read_headers(text: bytes) -> Headers:
     try:
-        headers = json.loads(text.decode())
+        headers = parse_json(text)
     except (ValueError, RecursionError):
         headers = None
     if isinstance(headers, dict):

@@ -29,6 +29,11 @@ PRECISE_TIME = DateTime().with_variant(mysql.DATETIME(fsp=6), "mysql")
 LONG_TEXT = Text().with_variant(mysql.LONGTEXT(), "mysql")
 
 
+def exact_text(length: int) -> String:
+    """For keys. PostgreSQL compares bytes several times faster than it compares by a locale."""
+    return String(length).with_variant(String(length, collation="C"), "postgresql")
+
+
 def messages_table(qualified_name: str) -> Table:
     schema, _, name = qualified_name.rpartition(".")
     return Table(
