@@ -168,3 +168,11 @@ def test_help_and_the_package_import_no_heavy_library():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
 
     assert not {"pydantic", "sqlalchemy", "kombu", "redis", "yaml"}.intersection(loaded)
+
+
+def test_a_listing_works_in_an_ascii_locale(rig, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    messenger = rig.open({"work": rig.queue("work")})
+    messenger.transport("work").send([Packet("żółw".encode(), {})])
+
+    assert r"\u017c" in rig.run("peek", "work").stdout

@@ -1,6 +1,7 @@
 """The `messenger` command. Commands import the rest as they run, which keeps `--help` quick."""
 
 import sys
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,9 @@ def start(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, TextIOWrapper):
+        # A message may hold anything, and cron's locale may be ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="messenger")
     except BridgeError as error:

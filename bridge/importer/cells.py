@@ -24,6 +24,8 @@ _NUMBERS = {
     )
     for mark, group in (".,", ",.")
 }
+# The typographic minus, and the full-width digits and marks of East Asian keyboards.
+_PLAIN_FORMS = {0x2212: "-", **{code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}}
 _SHORTENED = re.compile(r"\d([.,]\d+)?E\+\d\d")
 _DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d{1,2})\2 ?(\d{1,4})(?:,? +|T|$)(.*)")
 _WORDY_DATES = ("%d %B %Y", "%d %b %Y", "%B %d, %Y", "%b %d, %Y", "%d-%b-%Y")
@@ -57,8 +59,8 @@ class Spelling(NamedTuple):
     def number(self, text: str) -> Decimal:
         if self.decimal != "," and _PLAIN.fullmatch(text):
             return Decimal(text)
-        bare = _SPACE_GROUPS.sub("", text.replace("\u2212", "-"))
-        either = _EITHER_MARK.fullmatch(text)
+        bare = _SPACE_GROUPS.sub("", text.translate(_PLAIN_FORMS))
+        either = _EITHER_MARK.fullmatch(text.translate(_PLAIN_FORMS))
         if either and not self.decimal and (either[1] == "," or self.has_semicolons):
             raise Ambiguous(
                 f"{text!r} may have a decimal mark or a thousands separator. "

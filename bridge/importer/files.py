@@ -77,7 +77,11 @@ class SourceFile:
             try:
                 while block := file.read(65536):
                     if "\0" in block:
-                        raise UnicodeError
+                        line = count + block.partition("\0")[0].count("\n") + 1
+                        raise UnreadableFile(
+                            f"{self.path}:{line}: The line has a NUL character. Remove it, or if "
+                            "the file is UTF-16, give --encoding utf-16-le."
+                        )
                     count += block.count("\n")
                     unbroken = len(block.rpartition("\n")[2]) + unbroken * ("\n" not in block)
                     if unbroken > _MAX_LINE:

@@ -17,6 +17,7 @@ PLAIN, SEMICOLONS = Spelling(), Spelling(has_semicolons=True)
         (PLAIN, Decimal, "1\xa0234,5", Decimal("1234.5")),
         (PLAIN, Decimal, "0,125", Decimal("0.125")),
         (PLAIN, Decimal, "\u22122,5", Decimal("-2.5")),
+        (PLAIN, Decimal, "\uff13\uff0e\uff15", Decimal("3.5")),
         (SEMICOLONS, Decimal, "12.50", Decimal("12.5")),
         (Spelling(decimal=","), Decimal, "1,234", Decimal("1.234")),
         (Spelling(decimal=","), int, "1.234", 1234),

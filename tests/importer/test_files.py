@@ -23,13 +23,14 @@ def test_a_file_as_people_save_it_gives_the_same_rows(goods, content):
     [
         (CLEAN.encode("cp1250"), "--encoding cp1252"),
         (CLEAN.encode("utf-16"), "--encoding utf-16"),
+        ("sku,name\n1,a\0\n", "goods.csv:2: The line has a NUL"),
         ("", "is empty"),
         ("007,Turtle\n", "no header with sku"),
         ("sku,name,Name\n", "has 'name' twice"),
         ('sku,name\n1,"open\n2,b\n', "goods.csv:2: unexpected end of data. A quote is not closed"),
         ("sku,name\n" + "x" * 5_000_000, "goods.csv:2: The line passes 4 MiB"),
     ],
-    ids=["ansi", "utf-16", "empty", "headless", "twice", "quote", "long"],
+    ids=["ansi", "utf-16", "nul", "empty", "headless", "twice", "quote", "long"],
 )
 def test_an_unreadable_file_names_the_cause_and_stores_nothing(goods, content, cause):
     finished = goods.load(content)

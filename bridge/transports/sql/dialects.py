@@ -118,6 +118,7 @@ class Sqlite(Dialect):
             cursor = connection.cursor()
             cursor.execute("PRAGMA journal_mode=WAL")
             cursor.execute("PRAGMA synchronous=FULL")
+            cursor.execute("PRAGMA temp_store=MEMORY")  # Or each savepoint writes a file.
             cursor.close()
 
         @event.listens_for(engine, "begin")
