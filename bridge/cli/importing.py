@@ -54,8 +54,8 @@ def import_files(
         file or offset or limit is not None or dry_run or no_events
     ):
         raise ConfigError("QUEUE_READERS reads no file. Give those flags to QUEUE_WRITERS.")
-    if rejects and not rejects.absolute().parent.is_dir():
-        raise ConfigError(f"There is no folder {rejects.parent} for --rejects.")
+    if rejects and (rejects.is_dir() or not rejects.absolute().parent.is_dir()):
+        raise ConfigError(f"--rejects must name a file in a folder that exists, not {rejects}.")
     logging.getLogger("bridge.worker.worker").setLevel(logging.WARNING)
     given = {
         "encoding": encoding,

@@ -1,6 +1,7 @@
 """Reads a cell's text as a value. What could mean two things is refused, never guessed."""
 
 import json
+import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -28,6 +29,7 @@ _NUMBERS = {
 _PLAIN_FORMS = {0x2212: "-", **{code: chr(code - 0xFEE0) for code in range(0xFF0B, 0xFF1A)}}
 _SHORTENED = re.compile(r"\d([.,]\d+)?E\+\d\d")
 _DATE = re.compile(r"(\d{1,4})([-/.]) ?(\d{1,2})\2 ?(\d{1,4})(?:,? +|T|$)(.*)")
+_DOTTED_TIME = re.compile(r"(?:^|[ T])\d\d?(?::\d\d)?[.,]\d+(?:$|[Z+ -])")
 _WORDY_DATES = ("%d %B %Y", "%d %b %Y", "%B %d, %Y", "%b %d, %Y", "%d-%b-%Y")
 _TIMES = ("%H:%M", "%H:%M:%S", "%I:%M %p", "%I:%M:%S %p")
 
@@ -45,7 +47,7 @@ class Spelling(NamedTuple):
         parsers: dict[object, Parse] = {
             bool: _boolean,
             int: self.integer,
-            float: lambda text: float(self.number(text)),
+            float: self.real,
             Decimal: self.number,
             date: self.day,
             datetime: self.moment,
@@ -71,11 +73,17 @@ class Spelling(NamedTuple):
                 return Decimal(bare.replace("," if mark == "." else ".", "").replace(",", "."))
         raise ValueError(f"{text!r} is not a number. Write digits, with no unit or currency")
 
+    def real(self, text: str) -> float:
+        if not math.isfinite(number := float(self.number(text))):
+            raise ValueError(f"{text!r} is too large for the column")
+        return number
+
     def integer(self, text: str) -> int:
         if text.isdecimal():
             return int(text)
         require_unshortened(text)
-        if (number := self.number(text)) != int(number):
+        # Nobody gives a whole number three decimals, so `12.000` is in doubt in any file.
+        if (number := self._replace(has_semicolons=True).number(text)) != int(number):
             raise ValueError(f"{text!r} is not a whole number")
         return int(number)
 
@@ -86,6 +94,9 @@ class Spelling(NamedTuple):
         return moment.date()
 
     def moment(self, text: str) -> datetime:
+        if _PLAIN.fullmatch(text) and len(text) != len("20260331"):
+            raise Ambiguous(f"{text!r} is a spreadsheet's day number. Format the column as a date")
+        _require_colons(text)
         try:
             return datetime.fromisoformat(text)
         except ValueError:
@@ -132,7 +143,14 @@ def _boolean(text: str) -> bool:
         raise ValueError(f"{text!r} is neither true nor false. Write 1, 0, yes or no") from None
 
 
+def _require_colons(text: str) -> None:
+    """ISO 8601 would read `13.30` as a little past one o'clock."""
+    if _DOTTED_TIME.search(text):
+        raise Ambiguous(f"{text!r} has a time with a dot or comma. Write it as 13:30")
+
+
 def _time(text: str) -> time:
+    _require_colons(text)
     for form in _TIMES:
         with suppress(ValueError):
             return datetime.strptime(text, form).time()

@@ -32,7 +32,10 @@ class SourceFile:
         self.columns: list[str] = []
         self._header_line = 0
         self._is_rejects = False
-        if not is_json_lines(path):
+        if is_json_lines(path):
+            if next(self.rows(), (0, ""))[1].startswith("["):
+                raise UnreadableFile(f"{path} is a JSON array. Write one object on each line.")
+        else:
             csv.field_size_limit(max(csv.field_size_limit(), _MAX_LINE))
             self._find_header(delimiter or _DELIMITERS)
 
@@ -59,8 +62,8 @@ class SourceFile:
                     line = first + reader.line_num
             except csv.Error as error:
                 raise UnreadableFile(
-                    f"{self.path}:{line}: {error}. A quote is not closed here, or a quoted cell "
-                    'has a quote that is not doubled as "". No row from here on was read.'
+                    f"{self.path}:{line}: {error}. A quote is not closed here, or has a space "
+                    'after it, or is not doubled as "" inside a cell. No row from here on was read.'
                 ) from None
 
     def _open(self) -> TextIO:
@@ -95,17 +98,20 @@ class SourceFile:
         return count
 
     def _find_header(self, delimiters: str) -> None:
-        """The line that has the most known names, and of such lines the widest and first."""
+        """The first row with the most known names. Failing those, the first of a table."""
         with self._open() as file:
             lines = list(islice(file, _LINES_ABOVE_HEADER))
         known = {*self._names.known, *REJECT_COLUMNS}
-        best = (0, 0)
-        for number, line in enumerate(lines, 1):
-            for delimiter in delimiters:
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        best: tuple[int, ...] = ()
+        for delimiter in delimiters:
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+            rows = [(cells, reader.line_num) for cells in reader if "".join(cells).strip()]
+            for (cells, line), (following, _) in zip(rows, [*rows[1:], *rows[-1:]], strict=True):
                 names = [self._names.resolve(cell) for cell in cells if cell.strip()]
-                if (score := (len(known.intersection(names)), len(names))) > best:
-                    best, self._header_line = score, number
+                starts_a_table = len(names) > 1 and len(cells) == len(following)
+                score = (len(known.intersection(names)), starts_a_table, -line, len(names))
+                if score > best:
+                    best, self._header_line = score, line
                     self.columns, self.delimiter = cells, delimiter
         if not self.columns:
             raise UnreadableFile(f"{self.path} is empty. It needs a header line.")

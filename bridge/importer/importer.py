@@ -131,7 +131,7 @@ class Importer:
             try:
                 return self.database.write(work)
             except TransportError as error:
-                if not is_outage(error) or time.monotonic() > give_up_at:
+                if not self.database.is_outage(error) or time.monotonic() > give_up_at:
                     raise
                 logger.warning("Waiting for the database: %s", error)
                 time.sleep(backoff.next())
@@ -164,7 +164,9 @@ class Importer:
             self.prepare_reading()
             rejects = self.database.write(store)
         except TransportError as error:
-            raise Postponed(str(error)) if is_outage(error) else error from error.__cause__
+            raise (
+                Postponed(str(error)) if self.database.is_outage(error) else error
+            ) from error.__cause__
         self.tally.stored += len(chunk.rows) - len(rejects)
         self.tally.rejected += len(rejects)
         if rejects:
@@ -201,7 +203,11 @@ class Importer:
     def _schema(self) -> Schema:
         if self._users_schema or not self.config.writer.table:
             return self._users_schema or NoSchema(self.config.writer.key)
-        return TableSchema(self._table, enforces_lengths=self.database.dialect.name != "sqlite")
+        return self._table_schema
+
+    @cached_property
+    def _table_schema(self) -> TableSchema:
+        return TableSchema(self._table, is_sqlite=self.database.dialect.name == "sqlite")
 
     @cached_property
     def _names(self) -> Names:
@@ -214,7 +220,11 @@ class Importer:
     @cached_property
     def _parts(self) -> tuple[Sequence[Step], Writer]:
         steps, writer = self._build_parts()
-        return steps, writer or TableWriter(self.database, self._table, self.config.writer.key)
+        if writer:
+            return steps, writer
+        if steps or self._users_schema:
+            steps = [*steps, self._table_schema.fit]
+        return steps, TableWriter(self.database, self._table, self.config.writer.key)
 
     @cached_property
     def _direct_store(self) -> ChunkStore:
@@ -228,14 +238,3 @@ class Importer:
     def _chunk_store(self, positions: Positions | None) -> ChunkStore:
         parser = RowParser(self._schema, self._names, keeps_unknown=self._keeps_unknown)
         return ChunkStore(parser, *self._parts, self.config.writer.key, positions)
-
-
-def is_outage(error: TransportError) -> bool:
-    """As against a statement that is wrong, which no waiting would mend."""
-    cause = type(error.__cause__).__mro__
-    kinds = {kind.__name__ for kind in cause}
-    is_wrong_on_sqlite = any(
-        sign in str(error) for sign in ("no such", "syntax error", "has no column")
-    )
-    is_transient = kinds & {"OperationalError", "InterfaceError", "OSError"}
-    return type(error) is TransportError and bool(is_transient) and not is_wrong_on_sqlite

@@ -96,7 +96,8 @@ class RowParser:
                 raise RowError("the object has it twice", name)
             if name in REJECT_COLUMNS or not self._is_wanted(name):
                 continue
-            if isinstance(value, dict | list):
+            holds_json = self._schema.holds_json(name)
+            if holds_json or (holds_json is None and isinstance(value, dict | list)):
                 row[name] = json.loads(json.dumps(value, default=float))
             else:
                 own = spelling if isinstance(value, str) else _JSON_SPELLING
@@ -116,5 +117,5 @@ def _misfit(names: Sequence[str], cells: Sequence[Any]) -> RowError | None:
 
 def _as_text(value: Any) -> str:
     if isinstance(value, bool | dict | list):
-        return json.dumps(value)
+        return json.dumps(value, ensure_ascii=False, default=float)
     return "" if value is None else str(value).strip()

@@ -46,6 +46,10 @@ class Schema(ABC):
     def empty(self, name: str) -> Any:
         """The value of an empty cell."""
 
+    def holds_json(self, name: str) -> bool | None:
+        """None where that is for a schema class, or a writer, to say."""
+        return None
+
     def load(self, row: Row) -> Row:
         """Check a whole row of parsed cells, and leave out the `OMITTED`. Raises `RowError`."""
         for name in self._omittable:
@@ -72,9 +76,9 @@ class NoSchema(Schema):
 
 
 class TableSchema(Schema):
-    def __init__(self, table: Table, *, enforces_lengths: bool) -> None:
+    def __init__(self, table: Table, *, is_sqlite: bool) -> None:
         self._columns = {str(column.name): column for column in table.columns}
-        self._enforces_lengths = enforces_lengths
+        self._is_sqlite = is_sqlite
         self.names = list(self._columns)
 
     def parser(self, name: str, spelling: Spelling) -> Parse:
@@ -83,12 +87,28 @@ class TableSchema(Schema):
         parse = spelling.parser(kind)
         sql_type = getattr(column, "type", None)
         if parse is None:
-            return _text(getattr(sql_type, "length", None) if self._enforces_lengths else None)
-        if kind is Decimal and (scale := getattr(sql_type, "scale", None)) is not None:
-            return _unrounded(parse, scale)
+            return _text(None if self._is_sqlite else getattr(sql_type, "length", None))
+        if kind is Decimal:
+            return _unrounded(parse, getattr(sql_type, "scale", None), as_float=self._is_sqlite)
         if kind is datetime:
             return _in_utc(parse, keeps_zone=getattr(sql_type, "timezone", False))
         return parse
+
+    def holds_json(self, name: str) -> bool | None:
+        column = self._columns.get(name)
+        return None if column is None else _python_type(column) in (dict, list)
+
+    def fit(self, row: Row) -> Row:
+        """A last step: what a schema or step has made must meet the column's rules as well."""
+        for name, value in row.items():
+            is_plain = isinstance(value, str | Decimal | datetime)
+            if is_plain and name in self._columns and not self.holds_json(name):
+                spelling = Spelling(decimal=None if isinstance(value, str) else ".")
+                try:
+                    row[name] = self.parser(name, spelling)(str(value))
+                except (ValueError, ArithmeticError) as error:
+                    raise RowError(str(error), name) from None
+        return row
 
     def empty(self, name: str) -> Any:
         column = self._columns.get(name)
@@ -226,10 +246,12 @@ def _text(length: int | None) -> Parse:
     return parse
 
 
-def _unrounded(parse: Callable[[str], Decimal], scale: int) -> Parse:
+def _unrounded(parse: Callable[[str], Decimal], scale: int | None, *, as_float: bool) -> Parse:
     def parse_exactly(text: str) -> Decimal:
         number = parse(text)
-        if (shifted := number.scaleb(scale)) != shifted.to_integral_value():
+        if as_float and len(text) > 15 and Decimal(repr(float(number))) != number:
+            raise ValueError(f"{text!r} would be rounded, as SQLite keeps about 15 digits")
+        if scale is not None and (shifted := number.scaleb(scale)) != shifted.to_integral_value():
             raise ValueError(f"{text!r} would be rounded, as the column keeps {scale} decimals")
         return number
 

@@ -27,6 +27,7 @@ class TableWriter:
         self._database = database
         self._table = table
         self._key = list(key)
+        self._writable = {column.name for column in table.columns if column.computed is None}
         self._unique = database.read(partial(_unique_keys, table))
         self._ignored: set[str] = set()
         if set(key) not in self._unique:
@@ -37,7 +38,7 @@ class TableWriter:
 
     def write(self, rows: Sequence[Row], connection: Connection) -> None:
         for names, alike in groupby(rows, key=tuple):
-            columns = [name for name in names if name in self._table.c]
+            columns = [name for name in names if name in self._writable]
             self._report_ignored(set(names).difference(columns))
             write = self._upsert if self._can_upsert(columns) else self._update_or_insert
             write(columns, list(alike), connection)
@@ -95,7 +96,7 @@ class TableWriter:
         if new := names - self._ignored:
             self._ignored |= new
             listed = printable(", ".join(sorted(new)))
-            logger.warning("Ignoring what %s has no column for: %s", self._table.name, listed)
+            logger.warning("Ignoring what %s has no column to write: %s", self._table.name, listed)
 
 
 def prepare_for_import(table: Table) -> Table:
@@ -105,8 +106,13 @@ def prepare_for_import(table: Table) -> Table:
     return table
 
 
+def _is_unique(index: Any) -> bool:
+    is_partial = any(option.endswith("_where") for option in index.get("dialect_options", ()))
+    return bool(index["unique"]) and not is_partial
+
+
 def _unique_keys(table: Table, connection: Connection) -> list[set[str | None]]:
     # Only so does SQLite list the index behind a UNIQUE constraint.
     indexes = inspect(connection).get_indexes(table.name, table.schema, include_auto_indexes=True)
-    unique = [set(index["column_names"]) for index in indexes if index["unique"]]
+    unique = [set(index["column_names"]) for index in indexes if _is_unique(index)]
     return [set(table.primary_key.columns.keys()), *unique]

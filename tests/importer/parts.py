@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 
@@ -17,6 +18,17 @@ class DataclassRow:
     name: str
     price: Decimal | None = None
     qty: int = 99
+
+
+@dataclass
+class TimedRow:
+    sku: str
+    seen_at: datetime
+    price: Decimal
+
+
+def time_out(row):
+    raise TimeoutError("the tax service")
 
 
 class ModelRow(BaseModel):

@@ -45,6 +45,9 @@ def test_everyday_spellings_are_read(spelling, kind, text, expected):
     [
         (PLAIN, Decimal, "1,234", "--decimal"),
         (SEMICOLONS, int, "1.234", "--decimal"),
+        (PLAIN, int, "12.000", "--decimal"),
+        (PLAIN, date, "46115", "day number"),
+        (PLAIN, datetime, "31.03.2026 13.30", "13:30"),
         (PLAIN, date, "03/04/2026", "--date-order"),
         (PLAIN, int, "4.00638E+12", "spreadsheet"),
     ],
@@ -60,11 +63,12 @@ def test_what_has_two_readings_names_the_option(spelling, kind, text, fix):
         *((PLAIN, Decimal, text) for text in ("NaN", "12,34,5", "$5", "1_000", "1 2", ".", "5%")),
         (Spelling(decimal=","), Decimal, "12.5"),
         (PLAIN, int, "1.5"),
+        (PLAIN, float, "1e999"),
         (PLAIN, bool, "maybe"),
-        *((PLAIN, date, text) for text in ("31/02/2026", "3/4/26", "46115", "2026-04-03 10:00")),
+        *((PLAIN, date, text) for text in ("31/02/2026", "3/4/26", "2026-04-03 10:00")),
         (Spelling(date_order="dmy"), date, "4/13/2026"),
     ],
 )
 def test_what_has_no_reading_is_refused(spelling, kind, text):
-    with pytest.raises(ValueError, match=r"is n|has a time"):
+    with pytest.raises(ValueError, match=r"is n|has a time|too large"):
         spelling.parser(kind)(text)

@@ -10,8 +10,9 @@ CLEAN = 'sku,name,price,is_active\n007,"Żółw, big\nand old",1.50,false\n'
         'sep=;\nSKU ; Name;Price;Is Active;\n;;;\n007;"Żółw, big\nand old";1,5;Nein;\n\n',
         'Price list, 2027\n\nname\tsku\tisActive\tprice\n"Żółw, big\nand old"\t 007 \tN\t1.5',
         CLEAN.replace(',"', ', "') + CLEAN,
+        CLEAN.replace("is_active", '"Is\nactive"'),
     ],
-    ids=["windows", "german-excel", "title-and-tabs", "typed-and-joined"],
+    ids=["windows", "german-excel", "title-and-tabs", "typed-and-joined", "wrapped"],
 )
 def test_a_file_as_people_save_it_gives_the_same_rows(goods, content):
     assert goods.load(content).returncode == 0

@@ -278,3 +278,41 @@ def test_a_wrong_importer_is_explained(goods, settings, fix):
     finished = goods.load(numbered(1))
 
     assert (finished.returncode, fix in finished.stderr) == (2, True), finished.stderr
+
+
+@on_databases
+def test_what_a_schema_makes_still_meets_the_columns_rules(goods):
+    kind = "DATETIME" if goods.catalogue.kind == "mysql" else "TIMESTAMP"
+    goods.sql(f"ALTER TABLE goods ADD seen_at {kind}")
+    goods.load(numbered(3))
+    goods.configure(schema=f"{PARTS}.TimedRow", steps=[f"{PARTS}.refuse_thirteen"])
+    rows = ["0,2026-03-31T12:00+02:00,1,1", "1,2026-03-31,1.239,1", "2,2026-03-31,1,many"]
+
+    finished = goods.load("\n".join(["sku,seen_at,price,qty", *rows]))
+
+    assert str(goods.rows("seen_at")[0][0]).startswith("2026-03-31 10:00:00")
+    assert "price: '1.239' would be rounded" in finished.stderr
+    assert "qty: 'many' is not a number" in finished.stderr
+
+
+@on_databases
+def test_generated_and_json_columns(goods):
+    stored_as = "VIRTUAL" if goods.catalogue.kind == "sqlite" else "STORED"
+    goods.sql(f"ALTER TABLE goods ADD twice INTEGER GENERATED ALWAYS AS (qty * 2) {stored_as}")
+    goods.sql("ALTER TABLE goods ADD extra JSON")
+    source = goods.rig.folder / "goods.jsonl"
+    source.write_text('{"sku": "1", "name": "a", "qty": 2, "twice": 9, "extra": {"k": [1.5]}}')
+
+    assert goods.load("", "--file", source).returncode == 0
+
+    [(twice, extra)] = goods.rows("twice, extra")
+    assert (twice, json.loads(extra) if isinstance(extra, str) else extra) == (4, {"k": [1.5]})
+
+
+def test_a_failing_service_rejects_no_row_and_is_not_waited_for_without_end(goods):
+    queues = {"transports": {"q": {"dsn": "sqlite:///q.db", "retry_strategy": {"delay": 1}}}}
+    goods.configure(queues, transport="q", steps=[f"{PARTS}.time_out"])
+
+    finished = goods.load(numbered(2))
+
+    assert (finished.returncode, "0 rejected. 1 chunks were parked" in finished.stdout) == (1, True)

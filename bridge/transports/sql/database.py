@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, inspect
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, TransportError
 from bridge.forking import at_fork
 from bridge.text import suggest
 from bridge.transports.drivers import Translating
@@ -117,6 +117,12 @@ class Database:
                         time.sleep(random.uniform(0, 0.005))
                     else:
                         raise
+
+    def is_outage(self, error: TransportError) -> bool:
+        """As against a statement that is wrong, which no waiting would mend."""
+        cause = error.__cause__
+        is_drivers = isinstance(cause, self._engine.dialect.loaded_dbapi.Error)
+        return bool(cause and is_drivers and self.dialect.is_unavailable(cause))
 
     def within(self, connection: Connection, work: Callable[[Connection], Result]) -> Result:
         """Run the work once, in the caller's transaction."""

@@ -76,6 +76,10 @@ class Dialect(ABC):
         """A deadlock or the like, after which the same statements may well succeed."""
 
     @abstractmethod
+    def is_unavailable(self, error: BaseException) -> bool:
+        """The server is down, busy or full."""
+
+    @abstractmethod
     def is_missing_table(self, error: BaseException) -> bool: ...
 
     def classify(self, error: BaseException) -> type[TransportError]:
@@ -130,6 +134,9 @@ class Sqlite(Dialect):
     def is_contention(self, error: BaseException) -> bool:
         return "locked" in str(error)
 
+    def is_unavailable(self, error: BaseException) -> bool:
+        return any(sign in str(error) for sign in ("locked", "disk"))
+
     def is_missing_table(self, error: BaseException) -> bool:
         return "no such table" in str(error)
 
@@ -183,6 +190,12 @@ class Postgres(Dialect):
     def is_contention(self, error: BaseException) -> bool:
         return getattr(error, "sqlstate", None) in ("40001", "40P01")
 
+    def is_unavailable(self, error: BaseException) -> bool:
+        state = getattr(error, "sqlstate", None)
+        if state is None:
+            return "connect" in str(error) or "no answer" in str(error)
+        return bool(state.startswith(("08", "25006", "40", "53", "57P")))
+
     def is_missing_table(self, error: BaseException) -> bool:
         return getattr(error, "sqlstate", None) == "42P01"
 
@@ -228,6 +241,10 @@ class Mysql(Dialect):
 
     def is_contention(self, error: BaseException) -> bool:
         return error.args[:1] in ((1205,), (1213,))
+
+    def is_unavailable(self, error: BaseException) -> bool:
+        down = (0, 1040, 1053, 1290, 1927, 2002, 2003, 2006, 2013)
+        return self.is_contention(error) or any(code in down for code in error.args[:1])
 
     def is_missing_table(self, error: BaseException) -> bool:
         return error.args[:1] == (1146,)
