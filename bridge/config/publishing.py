@@ -196,7 +196,8 @@ class PublishBuilder:
                     name, resource, home.database, source, self._publishers[name], senders
                 )
             by_table = {t: [destinations[q] for q in self._queues_of[t]] for t in config.watched}
-            installer = Installer(home.database, config.watched, by_table, home.tables)
+            own = [resource.table for resource in self._resources.values() if resource.table]
+            installer = Installer(home.database, config.watched, by_table, home.tables, own)
         senders_by_name = {name: source.sender for name, source in sources.items()}
         synchronizer = Synchronizer(targets, pipelines, senders_by_name)
         self._publishing = Publishing(

@@ -199,7 +199,7 @@ class Pipeline:
             except _LostRace:
                 continue
             except TransportError as error:
-                if type(error) is TransportError:
+                if self.database.is_outage(error):
                     raise
                 raise PublishFailed(str(error)) from error
         raise PublishFailed(f"The mirror keeps refusing the keys of {self.name}.")

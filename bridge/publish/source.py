@@ -7,16 +7,22 @@ from uuid import UUID
 
 from sqlalchemy import (
     ARRAY,
+    JSON,
+    Boolean,
     Column,
     Connection,
     Integer,
+    Numeric,
+    String,
     Table,
     Uuid,
     any_,
     bindparam,
     func,
+    literal_column,
     select,
 )
+from sqlalchemy.types import NullType
 
 from bridge.errors import ConfigError
 from bridge.publish.publisher import Document
@@ -24,6 +30,8 @@ from bridge.transports.sql.tables import reflect
 
 
 class SourceTable:
+    """Without a name, it stands for a resource that has no table, and so no rows."""
+
     def __init__(self, name: str | None, ignored: Collection[str]) -> None:
         self._name = name
         self._ignored = ignored
@@ -32,7 +40,8 @@ class SourceTable:
     def typed(self, ids: Sequence[str], connection: Connection) -> list[Any]:
         """Ids travel as text. One that the key's type cannot hold names no row, and is left out."""
         kind = self._key(connection).type if self._name else None
-        convert: Any = int if isinstance(kind, Integer) else UUID if isinstance(kind, Uuid) else str
+        is_number = isinstance(kind, Integer | Numeric)
+        convert: Any = int if is_number else UUID if isinstance(kind, Uuid) else str
         typed = []
         for text in ids:
             with suppress(ValueError):
@@ -47,11 +56,9 @@ class SourceTable:
         return list(connection.scalars(page if last is None else page.where(key > last)))
 
     def count(self, connection: Connection) -> int:
-        return (
-            connection.execute(select(func.count(self._key(connection)))).scalar_one()
-            if self._name
-            else 0
-        )
+        if not self._name:
+            return 0
+        return connection.execute(select(func.count(self._key(connection)))).scalar_one()
 
     def existing(self, ids: Sequence[str], connection: Connection) -> set[str]:
         if not self._name:
@@ -61,22 +68,49 @@ class SourceTable:
         return set(map(str, found))
 
     def rows_as_documents(self, ids: Sequence[Any], connection: Connection) -> Iterator[Document]:
-        key, wanted = self._key(connection), set(ids)
+        self._follow_migrations(connection)
+        key, wanted = self._key(connection), set(map(str, ids))
         columns = [column for column in key.table.columns if column.name not in self._ignored]
         names = [str(column.name) for column in columns]
+        sets = [column.name for column in columns if type(column.type).__name__ == "SET"]
         is_wanted: Any = key.in_(bindparam("ids", expanding=True))
-        if connection.dialect.name == "postgresql":
+        if connection.dialect.name == "postgresql" and not isinstance(key.type, NullType):
             # One array is much quicker to send than a parameter for each id.
             is_wanted = key == any_(bindparam("ids", type_=ARRAY(key.type)))
         for row in connection.execute(select(*columns).where(is_wanted), {"ids": list(ids)}).all():
             data = dict(zip(names, row, strict=False))
+            for name in sets:
+                data[name] = None if data[name] is None else sorted(data[name])
             # MySQL finds 'A' when it is asked for 'a'.
-            if data[key.name] in wanted:
+            if str(data[key.name]) in wanted:
                 yield Document(data[key.name], data)
+
+    def _follow_migrations(self, connection: Connection) -> None:
+        table = self._key(connection).table
+        nothing: Any = select(literal_column("*")).select_from(table).limit(0)
+        with connection.execute(nothing) as result:
+            if list(result.keys()) != table.columns.keys():
+                self._table = None
 
     def _key(self, connection: Connection) -> Column[Any]:
         if self._table is None:
-            self._table = reflect(connection, self._name or "")
-        if len(self._table.primary_key) != 1:
-            raise ConfigError(f"A resource's table needs a one-column primary key: {self._name}.")
+            self._table = reflect_source(connection, self._name or "")
         return next(iter(self._table.primary_key))
+
+
+def reflect_source(connection: Connection, name: str) -> Table:
+    table = reflect(connection, name)
+    for column in table.columns:
+        column.type = getattr(column.type, "data_type", column.type)  # A domain's own type.
+        is_trusted = isinstance(column.type, Integer | String | Boolean | JSON)
+        if connection.dialect.name == "sqlite" and not is_trusted:
+            # There a declared type promises nothing, so a value is published as it is stored.
+            column.type = NullType()
+    kinds = [column.type for column in table.primary_key]
+    usable = (Integer, String, Uuid, NullType, Numeric)
+    if len(kinds) != 1 or not isinstance(kinds[0], usable) or getattr(kinds[0], "scale", None):
+        raise ConfigError(
+            f"The table of a resource needs a primary key of one integer, text or UUID column, "
+            f"and {name} has none. Publish the table that its rows belong to instead."
+        )
+    return table

@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import text
 
 from bridge import ConfigError
-from bridge.publish import Document, Publisher, entity_event
+from bridge.publish import Document, Publisher, Reader, entity_event
 from bridge.publish.keys import key_for
 from bridge.transports import Packet
 from bridge.worker.failures import Selection
@@ -226,3 +226,78 @@ class ForgetsAffectedIds(Publisher):
 def test_a_mistake_in_the_section_is_explained(catalogue, settings, reason):
     with pytest.raises(ConfigError, match=reason):
         catalogue.open(**settings)
+
+
+@on_databases
+def test_numeric_keys_and_loosely_typed_values_are_published(catalogue):
+    extra = {"sqlite": "TIMESTAMP", "postgresql": "INTEGER", "mysql": "INTEGER(5) ZEROFILL"}
+    catalogue.sql(
+        f"CREATE TABLE odd (id NUMERIC(10, 0) PRIMARY KEY, shop_id {extra[catalogue.kind]})"
+    )
+    catalogue.open(product={"table": "odd"})
+
+    catalogue.sql("INSERT INTO odd VALUES (5, 7)")
+    catalogue.drain()
+
+    assert catalogue.get(5)["shop_id"] == 7
+
+
+@on("mysql")
+def test_a_set_is_published_in_one_order(catalogue):
+    catalogue.sql("ALTER TABLE product ADD tags SET('a', 'b', 'c', 'd', 'e', 'f')")
+    catalogue.open()
+    catalogue.sql("INSERT INTO product VALUES (1, 'a', 1, 'a,b,c,d,e,f')")
+    catalogue.drain()
+
+    assert catalogue.get(1)["tags"] == list("abcdef")
+
+
+@on_databases
+def test_a_swapped_table_and_an_added_column_are_followed(catalogue):
+    publishing = catalogue.open().publishing
+    catalogue.sql("INSERT INTO product VALUES (1, 'a', 1)")
+    catalogue.drain()
+
+    catalogue.sql("ALTER TABLE product RENAME TO product_old")
+    catalogue.sql("CREATE TABLE product (id INTEGER PRIMARY KEY, sku VARCHAR(40), price INTEGER)")
+    with pytest.raises(ConfigError, match="publish:setup"):
+        catalogue.drain()
+    publishing.setup()
+    catalogue.sql("ALTER TABLE product ADD color TEXT")
+    publishing.setup()
+    catalogue.sql("INSERT INTO product VALUES (1, 'b', 2, 'red')")
+    catalogue.drain()
+
+    assert catalogue.get(1) == {"id": 1, "sku": "b", "price": 2, "color": "red"}
+
+
+@on("postgresql", "mysql")
+def test_an_id_that_the_mirror_cannot_hold_is_parked(catalogue):
+    catalogue.sql("CREATE TABLE page (url VARCHAR(400) PRIMARY KEY)")
+    messenger = catalogue.open(product={"table": "page"}, transports=NO_RETRIES)
+    catalogue.sql(f"INSERT INTO page VALUES ('{'x' * 300}'), ('home')")
+    catalogue.drain()
+
+    assert (catalogue.keys(), len(failures(messenger))) == (["home"], 1)
+
+
+def test_setup_refuses_a_composite_key_and_warns_of_a_misspelt_ignore(catalogue):
+    catalogue.sql("CREATE TABLE link (a INTEGER, b INTEGER, PRIMARY KEY (a, b))")
+    installer = catalogue.open(entities={"product": {"ignore": "pirce"}}).publishing.installer
+
+    assert "Did you mean 'price'?" in installer.plan().warnings[0]
+    with pytest.raises(ConfigError, match="one integer, text or UUID column"):
+        catalogue.open(product={"table": "link"})
+
+
+def test_a_deleted_sqlite_target_is_refilled(catalogue, rig):
+    catalogue.open()
+    catalogue.sql("INSERT INTO product VALUES (1, 'a', 1)")
+    catalogue.drain()
+
+    for file in rig.folder.glob("target.db*"):
+        file.unlink()
+    catalogue.drain()
+
+    with Reader(catalogue.target) as reader:
+        assert reader.get(catalogue.resource, 1)

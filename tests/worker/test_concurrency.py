@@ -39,6 +39,13 @@ def test_an_async_handler_answers_sync_and_async_callers():
     assert asyncio.run(from_a_loop()) == (4, 6)
 
 
+def test_many_messages_can_be_sent_from_a_loop():
+    messenger = queued()
+
+    assert asyncio.run(messenger.bus().dispatch_many_async(map(Ping, range(600)))) == 600
+    assert len(stored(messenger)) == 600
+
+
 def test_a_decorator_cannot_hide_that_a_handler_is_async():
     def disguised(message: Ping):
         return doubles(message)

@@ -21,7 +21,7 @@ class Syntax(ABC):
     #: Statements that set them, to the text `?`.
     set_disabled_scopes: Sequence[str]
     random_id: str
-    #: SQL that lists our triggers as (name, table, whether it is enabled).
+    #: SQL that lists our triggers as (name, table, the table as SQL names it, is it enabled).
     list_triggers: str
 
     def text(self, value: str) -> str:
@@ -54,7 +54,7 @@ class SqliteSyntax(Syntax):
         f"INSERT INTO {DISABLED.name} SELECT scopes FROM (SELECT ? AS scopes) WHERE scopes <> ''",
     )
     random_id = "lower(hex(randomblob(16)))"
-    list_triggers = "SELECT name, tbl_name, 1 FROM sqlite_master WHERE type = 'trigger'"
+    list_triggers = "SELECT name, tbl_name, tbl_name, 1 FROM sqlite_master WHERE type = 'trigger'"
 
     def as_text(self, value: str) -> str:
         return f"CAST({value} AS TEXT)"
@@ -72,8 +72,8 @@ class PostgresSyntax(Syntax):
     set_disabled_scopes = ("SELECT set_config('messenger.disabled', ?, true)",)
     random_id = "gen_random_uuid()::text"
     list_triggers = (
-        "SELECT tgname, tgrelid::regclass::text, tgenabled IN ('O', 'A') FROM pg_trigger "
-        "WHERE tgparentid = 0"
+        "SELECT tgname, relname, tgrelid::regclass::text, tgenabled IN ('O', 'A') "
+        "FROM pg_trigger JOIN pg_class ON pg_class.oid = tgrelid WHERE tgparentid = 0"
     )
 
     def contains(self, haystack: str, needle: str) -> str:
@@ -107,8 +107,8 @@ class MysqlSyntax(Syntax):
     set_disabled_scopes = ("SET @messenger_disabled = ?",)
     random_id = "CONVERT(uuid() USING utf8mb4) COLLATE utf8mb4_bin"
     list_triggers = (
-        "SELECT trigger_name, event_object_table, 1 FROM information_schema.triggers "
-        "WHERE trigger_schema = DATABASE()"
+        "SELECT trigger_name, event_object_table, event_object_table, 1 "
+        "FROM information_schema.triggers WHERE trigger_schema = DATABASE()"
     )
 
     def text(self, value: str) -> str:

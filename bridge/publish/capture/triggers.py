@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Column, Connection, Table
+from sqlalchemy.dialects import mysql
 
 from bridge import headers
 from bridge.errors import ConfigError
@@ -107,7 +108,7 @@ class TriggerWriter:
             f"SELECT {body}, {header_text}, sent.queue, {now}, {now} "
             f"FROM {', '.join(sources)} WHERE {condition}"
         )
-        if self._dialect.name != "postgresql":
+        if self._dialect.name != "postgresql" or not transport.options.use_notify:
             return statement
         channel = text(transport.options.table_name)
         notices = ", ".join(f"pg_notify({channel}, {text(it.queue)})" for it in self._destinations)
@@ -115,9 +116,7 @@ class TriggerWriter:
 
     def _body(self, row: str, *more: str) -> str:
         text = self._syntax.text
-        row_id = (
-            text("null") if self._key is None else self._syntax.as_json(self._of(row, self._key))
-        )
+        row_id = text("null") if self._key is None else self._json_of(row, self._key)
         keys = [text(',"foreign_keys":'), *self._keys(row)]
         return self._syntax.concat([text('{"id":'), row_id, *keys, *more, text("}")])
 
@@ -130,7 +129,7 @@ class TriggerWriter:
         more = [text(',"old_foreign_keys":'), *self._keys("OLD")]
         more += [text(',"modified_columns":['), f"substr({syntax.concat(names)}, 2)", text("]")]
         if self._key is not None:
-            old_id = syntax.concat([text(',"old_id":'), syntax.as_json(self._of("OLD", self._key))])
+            old_id = syntax.concat([text(',"old_id":'), self._json_of("OLD", self._key)])
             more.append(f"CASE WHEN {self._differs(self._key)} THEN {old_id} ELSE '' END")
         return self._body("NEW", *more)
 
@@ -138,7 +137,7 @@ class TriggerWriter:
         parts = [self._syntax.text("{")]
         for index, column in enumerate(self._foreign):
             label = f"{',' * bool(index)}{json.dumps(column.name)}:"
-            parts += [self._syntax.text(label), self._syntax.as_json(self._of(row, column))]
+            parts += [self._syntax.text(label), self._json_of(row, column)]
         return [*parts, self._syntax.text("}")]
 
     def _update_condition(self) -> str:
@@ -211,6 +210,12 @@ class TriggerWriter:
 
     def _of(self, row: str, column: Column[Any]) -> str:
         return f"{row}.{self._quote(column.name)}"
+
+    def _json_of(self, row: str, column: Column[Any]) -> str:
+        value = self._of(row, column)
+        if getattr(column.type, "zerofill", False) or isinstance(column.type, mysql.BIT):
+            value = f"({value} + 0)"  # As they stand, MariaDB fails the write over them.
+        return self._syntax.as_json(value)
 
     def _differs(self, column: Column[Any]) -> str:
         return self._dialect.differs(self._of("OLD", column), self._of("NEW", column))

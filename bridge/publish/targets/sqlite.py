@@ -28,7 +28,7 @@ class SqliteTarget(Target):
     def __init__(self, dsn: Dsn, root: Path) -> None:
         self._database = Database(dsn, root)
         self.address = self._database.address
-        self._has_table = False
+        self._opened: int | None = None
 
     def write(self, message: Sync) -> Written:
         def write(connection: Connection) -> Written:
@@ -63,6 +63,10 @@ class SqliteTarget(Target):
             yield page
 
     def token(self, resource: str, params: Params) -> str:
+        if self._file_identity() != self._opened:
+            # The file was deleted or replaced, and our connections still hold the old one.
+            self._database.close()
+            self._opened = None
         self._ensure_table()
         statement, key = "SELECT data FROM documents WHERE key = ?", f" token of {resource}"
         while not (found := self._column(self._database.read, statement, key)):
@@ -74,9 +78,15 @@ class SqliteTarget(Target):
         self._database.close()
 
     def _ensure_table(self) -> None:
-        if not self._has_table:
+        if self._opened is None:
             self._database.create([_DOCUMENTS])
-            self._has_table = True
+            self._opened = self._file_identity()
+
+    def _file_identity(self) -> int | None:
+        try:
+            return Path(self._database.url.database or "").stat().st_ino
+        except OSError:
+            return None
 
     def _column(self, run: Callable[..., Any], statement: str, *parameters: str) -> list[str]:
         return list(
