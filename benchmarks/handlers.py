@@ -1,31 +1,47 @@
 import asyncio
 import time
 
-from benchmarks.workload import OrderPlaced, stopwatch
-from bridge import handler
+from benchmarks.workload import Event, stopwatch
+from bridge import Envelope, UnrecoverableError, handler
+from bridge.stamps import RedeliveryStamp
 
 
-def plain(order: OrderPlaced):
+def plain(order: Event):
     stopwatch.note(order)
 
 
-async def coroutine(order: OrderPlaced):
+async def coroutine(order: Event):
     stopwatch.note(order)
 
 
 @handler(batch_size=500)
-def batch(orders: list[OrderPlaced]):
+def batch(orders: list[Event]):
     for order in orders:
         stopwatch.note(order)
 
 
-def sleeps(order: OrderPlaced):
-    started = time.time()
+def fails_once(order: Event, envelope: Envelope):
+    stopwatch.first = stopwatch.first or time.monotonic()
+    if not envelope.last(RedeliveryStamp):
+        raise TimeoutError
+    stopwatch.note(order)
+
+
+def refuses(order: Event):
+    raise UnrecoverableError("refused")
+
+
+def reports_its_delay(order: Event):
+    print(time.monotonic() - float(order.note), flush=True)
+
+
+def sleeps(order: Event):
+    stopwatch.first = stopwatch.first or time.monotonic()
     time.sleep(1)
-    print(started, time.time(), flush=True)
+    stopwatch.note(order)
 
 
-async def awaits(order: OrderPlaced):
-    started = time.time()
+async def awaits(order: Event):
+    stopwatch.first = stopwatch.first or time.monotonic()
     await asyncio.sleep(1)
-    print(started, time.time(), flush=True)
+    stopwatch.note(order)

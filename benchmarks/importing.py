@@ -2,9 +2,10 @@
 
 import csv
 import json
-import os
+import re
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 from bridge import Messenger
 
@@ -57,7 +58,17 @@ def command(run, count=500_000, transport=None, *, measure_memory=False):
     """The whole command, with its start-up."""
     with products(run, count, transport):
         started = time.perf_counter()
-        with run.python("bridge", "-c", run.config, "import") as process:
-            usage = os.wait4(process.pid, 0)[2]
+        with run.command("import") as process:
+            peak = _peak_memory(process) if measure_memory else process.wait()
         seconds = time.perf_counter() - started
-    return usage.ru_maxrss / 1024 if measure_memory else count / seconds
+    return peak if measure_memory else count / seconds
+
+
+def _peak_memory(process):
+    """In MiB. The figure from wait4 would include our own memory, from before the exec."""
+    status, peak = Path(f"/proc/{process.pid}/status"), 0
+    while process.poll() is None:
+        if found := re.search(r"VmHWM:\s+(\d+)", status.read_text()):
+            peak = int(found[1])
+        time.sleep(0.02)
+    return peak / 1024

@@ -1,5 +1,7 @@
 """The event that every contender handles, and the stopwatch in its handler."""
 
+import atexit
+import json
 import os
 import sys
 import time
@@ -8,11 +10,21 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from uuid import UUID
 
+from pydantic import TypeAdapter
+
 from bridge import NamedMessage
+
+DSN, QUEUE = os.environ.get("BENCH_DSN"), os.environ.get("BENCH_QUEUE")
+COUNT = int(os.environ.get("BENCH_COUNT", "0"))
+NOTE = "Please leave the parcel with the neighbour on the second floor."
+
+
+class Event(NamedMessage):
+    pass
 
 
 @dataclass(frozen=True)
-class OrderPlaced(NamedMessage):
+class OrderPlaced(Event):
     """About 290 bytes of JSON."""
 
     message_name = "shop.order.placed"
@@ -27,27 +39,44 @@ class OrderPlaced(NamedMessage):
     note: str
 
 
-def orders(count):
+adapter = TypeAdapter(OrderPlaced)
+
+
+def orders(count, note=NOTE):
     customer, now = UUID(int=7), datetime.now(UTC)
-    note = "Please leave the parcel with the neighbour on the second floor."
     for number in range(count):
         total, tags = Decimal("149.90"), ["gift", "express"]
         yield OrderPlaced(number, customer, "buyer@example.com", total, True, now, tags, note)
 
 
+def chunks(items, size=500):
+    items = list(items)
+    return [items[first : first + size] for first in range(0, len(items), size)]
+
+
 class Stopwatch:
-    """Prints the seconds from the first message to the last, once it has seen every one."""
+    """Prints the ids that it saw, and when: once it has all of them, or else at exit."""
 
     def __init__(self):
-        self.missing = set(range(int(os.environ.get("BENCH_COUNT", "0"))))
-        self.started = None
+        self.seen = set()
+        self.first = self.last = None
+        if DSN:
+            atexit.register(self.report)
 
     def note(self, order):
-        self.started = self.started or time.perf_counter()
-        self.missing.discard(order.order_id)
-        if not self.missing:
+        self.last = time.monotonic()
+        self.first = self.first or self.last
+        self.seen.add(order.order_id)
+        if len(self.seen) == COUNT:
+            self.report()
+
+    def report(self):
+        if self.seen:
             # Dramatiq turns sys.stdout into its log.
-            print(time.perf_counter() - self.started, file=sys.__stdout__, flush=True)
+            print(
+                json.dumps([self.first, self.last, [*self.seen]]), file=sys.__stdout__, flush=True
+            )
+            self.seen = set()
 
 
 stopwatch = Stopwatch()
