@@ -62,7 +62,7 @@ def tiny(count):
 
 def sized(size):
     text = 'Zażółć "gęślą" jaźń, and some plain words to follow it on the way. '
-    return lambda count: orders(count, (text * size)[: size * 3 // 5])
+    return lambda count: orders(count, (text * (size // len(text)))[: size * 4 // 5])
 
 
 def nested(count):

@@ -5,6 +5,7 @@ the awaitable to the task that started it, and is resumed with the result.
 """
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -14,28 +15,53 @@ from greenlet import getcurrent, greenlet
 
 Result = TypeVar("Result")
 
+_MAX_IDLE_CHAINS = 1000
+
 
 class _Chain(greenlet):  # type: ignore[misc]
+    """Runs one function after another. A new greenlet maps memory, which costs more than a send."""
+
+    def run(self, function: Callable[..., Any] | None, args: Any) -> None:
+        while function:
+            outcome = _Finished([function(*args)])
+            # Nothing of the last message may be kept alive while this waits for the next.
+            function = args = None
+            function, args = self.parent.switch(outcome)
+
+
+class _Finished(list[Any]):
     pass
+
+
+class _Idle(threading.local):
+    def __init__(self) -> None:
+        self.chains: list[_Chain] = []
+
+
+_idle = _Idle()
 
 
 async def on_loop(function: Callable[..., Result], *args: Any) -> Result:
     """Run a function that may call `wait_for` and `off_loop`, without blocking the loop."""
-    chain = _Chain(function)
-    chain.gr_context = getcurrent().gr_context
-    step = chain.switch(*args)
-    while not chain.dead:
+    idle, current = _idle.chains, getcurrent()
+    chain = idle.pop() if idle else _Chain()
+    chain.parent, chain.gr_context = current, current.gr_context
+    step = chain.switch(function, args)
+    while type(step) is not _Finished:
         try:
             value = await step
         except BaseException as error:
             step = chain.throw(error)
         else:
             step = chain.switch(value)
-    return step  # type: ignore[no-any-return]
+    if len(idle) < _MAX_IDLE_CHAINS:
+        chain.gr_context = None
+        idle.append(chain)
+    return step.pop()  # type: ignore[no-any-return]
 
 
 def is_on_loop() -> bool:
-    return isinstance(getcurrent(), _Chain)
+    return type(getcurrent()) is _Chain
 
 
 def wait_for(awaitable: Awaitable[Result]) -> Result:

@@ -30,9 +30,9 @@ class MessageBus:
 
         Raises `UnsupportedMessage`, `NoHandlerForMessage`, `HandlerFailed` or `TransportError`.
         """
-        if isinstance(message, Envelope):
-            message, stamps = message.message, message.stamps + stamps
         if type(message) not in self._supported:
+            if isinstance(message, Envelope):
+                return self.dispatch(message.message, *message.stamps, *stamps)
             name_of(type(message))
             self._supported.add(type(message))
         return self.run(Envelope(message, stamps))

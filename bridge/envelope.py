@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 Stamp = TypeVar("Stamp")
 
+_new = object.__new__
+
 
 class Envelope:
     """An immutable message and its stamps. Any object can be a stamp."""
@@ -25,17 +27,20 @@ class Envelope:
         return self._stamps
 
     def with_stamps(self, *stamps: object) -> "Envelope":
-        return Envelope(self._message, self._stamps + stamps)
+        stamped = _new(Envelope)  # Half the time of calling the class.
+        stamped._message, stamped._stamps = self._message, self._stamps + stamps
+        return stamped
 
     def without(self, *kinds: type) -> "Envelope":
         """A copy that lacks the stamps of these types."""
         return Envelope(self._message, [s for s in self._stamps if not isinstance(s, kinds)])
 
     def last(self, kind: type[Stamp]) -> Stamp | None:
-        for stamp in self._stamps[::-1]:
+        found = None
+        for stamp in self._stamps:
             if isinstance(stamp, kind):
-                return stamp
-        return None
+                found = stamp
+        return found
 
     def all(self, kind: type[Stamp]) -> list[Stamp]:
         return [stamp for stamp in self._stamps if isinstance(stamp, kind)]

@@ -1,4 +1,7 @@
-"""Facts attached to a message on its way. The first group is for callers to add."""
+"""Facts attached to a message on its way. The first group is for callers to add.
+
+Those that are made for every message are not frozen, which would make them slow to build.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -28,7 +31,7 @@ class DelayStamp:
         object.__setattr__(self, "delay", math.ceil(max(milliseconds, 0)))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class RoutingKeyStamp:
     """The key that the exchange routes by."""
 
@@ -72,7 +75,7 @@ class TransactionStamp:
     session: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class MessageIdStamp:
     """The same on every copy and retry. It is generated on sending, unless you give one."""
 
@@ -89,7 +92,7 @@ class SentStamp:
     transport_name: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class ReceivedStamp:
     """The message came from a transport, so it is handled here and not sent again."""
 
@@ -103,7 +106,7 @@ class RedeliveryStamp:
     retry_count: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(unsafe_hash=True, slots=True)
 class HandledStamp:
     handler_name: str
     result: Any

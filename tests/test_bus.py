@@ -274,11 +274,11 @@ def test_dispatch_many_sends_in_chunks_and_says_how_far_it_got(monkeypatch):
 
     monkeypatch.setattr(transport, "send", send)
     with pytest.raises(TransportError) as raised:
-        messenger.dispatch_many(map(Ping, range(5000)))
+        messenger.dispatch_many(map(Ping, range(9000)))
 
-    assert chunks == [500, 500, 500]
-    assert raised.value.confirmed == 1000
-    assert raised.value.unconfirmed == list(map(Ping, range(1000, 1500)))
+    assert chunks == [2000, 2000, 2000]
+    assert raised.value.confirmed == 4000
+    assert raised.value.unconfirmed == list(map(Ping, range(4000, 6000)))
 
 
 def test_dispatch_many_sends_what_came_before_a_bad_message():

@@ -44,6 +44,8 @@ class Session:
         # cycles several times in each batch, and among all the modules too.
         gc.freeze()
         gc.set_threshold(20_000)
+        # While handlers compute, the I/O threads wait this long after each of their system calls.
+        sys.setswitchinterval(0.001)
         return messenger
 
     def command(self, *arguments: object) -> list[str]:

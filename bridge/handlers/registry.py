@@ -6,6 +6,8 @@ from bridge.envelope import Batch, Envelope
 from bridge.handlers.discovery import Handler
 from bridge.stamps import ReceivedStamp, SkipHandlersStamp
 
+_NONE: frozenset[str] = frozenset()
+
 
 class HandlerRegistry:
     def __init__(self, handlers: Iterable[Handler]) -> None:
@@ -30,12 +32,17 @@ class HandlerRegistry:
     def due(self, envelope: Envelope) -> list[Handler]:
         """The handlers that have yet to run for an envelope."""
         message = envelope.message
-        if isinstance(message, Batch):
+        if type(message) is Batch:
             return [self._batch_handlers[message.handler_name]]
-        received = envelope.last(ReceivedStamp)
-        if received is None:
-            return self.matching(type(message))
-        handlers = self.matching(type(message), received.transport_name)
-        for skip in envelope.all(SkipHandlersStamp):
-            handlers = [handler for handler in handlers if handler.name not in skip.handler_names]
-        return handlers
+        transport_name, skipped = None, _NONE
+        for stamp in envelope.stamps:
+            if type(stamp) is ReceivedStamp:
+                transport_name = stamp.transport_name
+            elif type(stamp) is SkipHandlersStamp:
+                skipped |= stamp.handler_names
+        handlers = self.matching(type(message), transport_name)
+        return _except(handlers, skipped) if skipped and transport_name else handlers
+
+
+def _except(handlers: list[Handler], names: frozenset[str]) -> list[Handler]:
+    return [handler for handler in handlers if handler.name not in names]

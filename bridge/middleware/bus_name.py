@@ -10,6 +10,6 @@ class BusNameMiddleware:
         self._stamp = BusNameStamp(bus_name)
 
     def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
-        if envelope.last(BusNameStamp) is None:
+        if not envelope.stamps or envelope.last(BusNameStamp) is None:
             envelope = envelope.with_stamps(self._stamp)
         return call_next(envelope)

@@ -12,8 +12,10 @@ from bridge.text import qualified_name
 class Deferred(list[tuple[Envelope, CallNext]]):
     """Messages that wait for a handler, or for the outermost dispatch, to finish."""
 
+    __slots__ = ("is_open",)
+
     #: False once that has finished: a task that a handler started may outlive it.
-    is_open = True
+    is_open: bool
 
 
 deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
@@ -25,19 +27,11 @@ class DispatchAfterCurrentBusMiddleware:
 
     def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
         waiting = deferred.get()
-        if waiting is None or not waiting.is_open:
-            return self._dispatch_outermost(envelope, call_next)
-        if envelope.last(DispatchAfterCurrentBusStamp) is None:
-            return call_next(envelope)
-        if current_transaction() and self._is_only_sent(envelope):
-            # The transaction holds it back as well, and does not lose it in a crash.
-            return call_next(envelope)
-        waiting.append((envelope, call_next))
-        return envelope
-
-    def _dispatch_outermost(self, envelope: Envelope, call_next: CallNext) -> Envelope:
+        if waiting is not None and waiting.is_open:
+            return self._dispatch_nested(envelope, call_next, waiting)
         waiting = Deferred()
-        token = deferred.set(waiting)
+        waiting.is_open = True
+        deferred.set(waiting)  # Once it is closed it counts as none, so it needs no reset.
         try:
             try:
                 handled = call_next(envelope)
@@ -51,7 +45,18 @@ class DispatchAfterCurrentBusMiddleware:
             return handled
         finally:
             waiting.is_open = False
-            deferred.reset(token)
+            waiting.clear()
+
+    def _dispatch_nested(
+        self, envelope: Envelope, call_next: CallNext, waiting: Deferred
+    ) -> Envelope:
+        if envelope.last(DispatchAfterCurrentBusStamp) is None:
+            return call_next(envelope)
+        if current_transaction() and self._is_only_sent(envelope):
+            # The transaction holds it back as well, and does not lose it in a crash.
+            return call_next(envelope)
+        waiting.append((envelope, call_next))
+        return envelope
 
 
 def _dispatch_all(waiting: Deferred, unhandled: Envelope, earlier: dict[str, Exception]) -> None:

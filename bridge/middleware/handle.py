@@ -1,7 +1,8 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
-from inspect import iscoroutine
+from functools import partial
+from types import CoroutineType
 from typing import Any
 
 from bridge.awaiting import is_on_loop, off_loop, run_coroutine
@@ -41,8 +42,11 @@ class HandleMiddleware:
             self._check_number(envelope, handlers)
         errors: dict[str, Exception] = {}
         outer = deferred.get()
+        if outer is not None and not outer.is_open:
+            outer = None
         for handler in handlers:
             own = Deferred()
+            own.is_open = True
             token = deferred.set(own if outer is not None else None)
             try:
                 result = self._call(handler, envelope)
@@ -60,24 +64,26 @@ class HandleMiddleware:
         return call_next(envelope)
 
     def _call(self, handler: Handler, envelope: Envelope) -> Any:
-        subject = envelope.message
-        if handler.options.batch_size:
+        subject, function, options = envelope.message, handler.function, handler.options
+        if options.batch_size:
             members = subject.members if isinstance(subject, Batch) else [envelope]
             subject = [member.message for member in members]
-        arguments = {name: self._suppliers[kind](envelope) for name, kind in handler.needs.items()}
+        if handler.needs:
+            function = self._supplied(handler, envelope)
         limit = envelope.last(TimeLimitStamp)
-        seconds = handler.options.timeout or (limit and limit.seconds)
-        function = handler.function
+        seconds = options.timeout or (limit and limit.seconds)
         if limit and seconds and not handler.is_async:
             function = limit.guard(function, handler.name, seconds)
-        if not handler.is_async and is_on_loop():
-            result = off_loop(function, subject, **arguments)
-        else:
-            result = function(subject, **arguments)
+        is_in_the_way = not handler.is_async and is_on_loop()
+        result = off_loop(function, subject) if is_in_the_way else function(subject)
         # A decorator can hide that a handler is async, and an unawaited one would count as done.
-        if iscoroutine(result):
+        if type(result) is CoroutineType:
             return run_coroutine(_limited(result, handler.name, seconds) if seconds else result)
         return result
+
+    def _supplied(self, handler: Handler, envelope: Envelope) -> Callable[..., Any]:
+        arguments = {name: self._suppliers[kind](envelope) for name, kind in handler.needs.items()}
+        return partial(handler.function, **arguments)
 
     def _check_number(self, envelope: Envelope, handlers: list[Handler]) -> None:
         message = envelope.message

@@ -1,5 +1,5 @@
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError, NoSenderForMessage
@@ -18,10 +18,18 @@ from bridge.stamps import (
     TransportNamesStamp,
 )
 from bridge.text import suggest
-from bridge.transports.base import Packet
 from bridge.transports.in_memory import SyncTransport
 
-_OVERRIDES_ROUTING: Any = (ReceivedStamp, QueryStamp, TransportNamesStamp)
+_OVERRIDES_ROUTING = {ReceivedStamp, QueryStamp, TransportNamesStamp}
+
+
+class _Way(NamedTuple):
+    """Where a message goes."""
+
+    senders: list[Sender]
+    #: The `sync://` transports, for which it is handled at once.
+    sync_names: list[str]
+    stamps: tuple[SentStamp, ...]
 
 
 class SendMiddleware:
@@ -38,28 +46,28 @@ class SendMiddleware:
         self._senders = senders
         self._handlers = handlers
         self._allow_no_senders = allow_no_senders
-        self._routed: dict[type, list[Sender]] = {}
+        self._ways: dict[type, _Way | None] = {}
 
     def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
-        senders = self._senders_of(envelope)
-        if not senders:
+        way = self._way_of(envelope)
+        if way is None:
             return call_next(envelope)
         if envelope.last(MessageIdStamp) is None:
             envelope = envelope.with_stamps(MessageIdStamp(new_message_id()))
-        # Everything is packed first, so that a refusal by one transport sends to none.
-        if packed := [(sender, sender.pack(envelope)) for sender in senders if _is_real(sender)]:
-            self._send(envelope, packed)
-        sent = envelope.with_stamps(*[SentStamp(sender.name) for sender in senders])
-        for sender in senders:
-            if not _is_real(sender):
-                sent = call_next(sent.with_stamps(ReceivedStamp(sender.name, sender.name, {})))
+        if way.senders:
+            self._send(envelope, way.senders)
+        sent = envelope.with_stamps(*way.stamps)
+        for name in way.sync_names:
+            sent = call_next(sent.with_stamps(ReceivedStamp(name, name, {})))
         return sent
 
     def is_only_sent(self, envelope: Envelope) -> bool:
-        senders = self._senders_of(envelope)
-        return bool(senders) and all(map(_is_real, senders))
+        way = self._way_of(envelope)
+        return way is not None and not way.sync_names
 
-    def _send(self, envelope: Envelope, packed: list[tuple[Sender, Packet]]) -> None:
+    def _send(self, envelope: Envelope, senders: list[Sender]) -> None:
+        # Everything is packed first, so that a refusal by one transport sends to none.
+        packed = [(sender, sender.pack(envelope)) for sender in senders]
         stamp, transaction = envelope.last(TransactionStamp), current_transaction()
         if transaction and (stamp is None or stamp.session is transaction.session):
             transaction.add(packed)
@@ -70,34 +78,38 @@ class SendMiddleware:
             alone.add(packed)
             alone.flush(stamp.session if stamp else None)
 
-    def _senders_of(self, envelope: Envelope) -> list[Sender]:
-        chosen = envelope.last(_OVERRIDES_ROUTING)
-        if isinstance(chosen, TransportNamesStamp):
+    def _way_of(self, envelope: Envelope) -> _Way | None:
+        chosen: Any = None
+        for stamp in envelope.stamps:
+            if type(stamp) in _OVERRIDES_ROUTING:
+                chosen = stamp
+        if chosen is None:
+            message_class = type(envelope.message)
+            if message_class not in self._ways:
+                self._ways[message_class] = self._route(message_class)
+            return self._ways[message_class]
+        if type(chosen) is TransportNamesStamp:
             names = chosen.transport_names
-            return [self._named(name) for name in ([names] if isinstance(names, str) else names)]
-        if chosen:
-            return []
-        message_class = type(envelope.message)
-        senders = self._routed.get(message_class)
-        if senders is None:
-            senders = self._routed[message_class] = self._route(message_class)
-        return senders
+            return self._way_through([names] if isinstance(names, str) else names)
+        return None
 
-    def _route(self, message_class: type) -> list[Sender]:
+    def _route(self, message_class: type) -> _Way | None:
         if not self._allow_no_senders and not self._router.routes_of(message_class):
             raise NoSenderForMessage(
                 f"{name_of(message_class)} has no route, and its bus sets allow_no_senders to "
                 "false. Add it under `routing:`."
             )
         is_handled = bool(self._handlers.matching(message_class))
-        names = self._router.senders_of(message_class, is_handled=is_handled)
-        return [self._senders[name] for name in names]
+        return self._way_through(self._router.senders_of(message_class, is_handled=is_handled))
+
+    def _way_through(self, names: Sequence[str]) -> _Way | None:
+        if not names:
+            return None
+        sync_names = [it for it in names if type(self._named(it).transport) is SyncTransport]
+        senders = [self._senders[name] for name in names if name not in sync_names]
+        return _Way(senders, sync_names, tuple(map(SentStamp, names)))
 
     def _named(self, name: str) -> Sender:
         if name not in self._senders:
             raise ConfigError(f"There is no transport '{name}'. {suggest(name, self._senders)}")
         return self._senders[name]
-
-
-def _is_real(sender: Sender) -> bool:
-    return type(sender.transport) is not SyncTransport

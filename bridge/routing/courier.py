@@ -1,8 +1,11 @@
 """Sends in the background, so that all who wait at one time share a confirmation."""
 
+import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from bridge.errors import MessageRejected
@@ -10,7 +13,7 @@ from bridge.forking import at_fork
 from bridge.routing.unrouted import Unroutable
 from bridge.transports.base import Packet
 
-CHUNK_MESSAGES = 500
+CHUNK_MESSAGES = 2000
 CHUNK_BYTES = 4 * 1024 * 1024
 
 _IDLE_SECONDS = 5
@@ -20,6 +23,36 @@ class Parcel(NamedTuple):
     packet: Packet
     #: Called in the courier's thread: with None once confirmed, or else with the error.
     report: Callable[[Exception | None], None]
+
+
+class _Turn:
+    """The sends from one turn of a loop. It is woken once, when all of them have an outcome."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self.parcels: list[Parcel] = []
+        self._outcomes: list[tuple[asyncio.Future[None], Exception | None]] = []
+
+    def add(self, packets: Sequence[Packet]) -> "asyncio.Future[None]":
+        confirmed = self._loop.create_future()
+        report = partial(self._report, confirmed)
+        self.parcels += [Parcel(packet, report) for packet in packets]
+        return confirmed
+
+    def _report(self, confirmed: "asyncio.Future[None]", error: Exception | None) -> None:
+        self._outcomes.append((confirmed, error))
+        if len(self._outcomes) == len(self.parcels):
+            with suppress(RuntimeError):  # The callers were cancelled, and their loop is gone.
+                self._loop.call_soon_threadsafe(self._finish)
+
+    def _finish(self) -> None:
+        for confirmed, error in self._outcomes:
+            if error and not confirmed.done():
+                confirmed.set_exception(error)
+        for confirmed, _ in self._outcomes:
+            if not confirmed.done():
+                confirmed.set_result(None)
+        self.parcels.clear()
 
 
 class Courier:
@@ -37,13 +70,26 @@ class Courier:
 
     def _start_empty(self) -> None:
         self._parcels: deque[Parcel] = deque()
+        self._turns: dict[asyncio.AbstractEventLoop, _Turn] = {}
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
         self._closing = False
 
-    def submit(self, parcel: Parcel) -> None:
+    def send_async(self, packets: Sequence[Packet]) -> "asyncio.Future[None]":
+        """What a loop's tasks send in one of its turns is handed over together."""
+        loop = asyncio.get_running_loop()
+        turn = self._turns.get(loop)
+        if turn is None:
+            turn = self._turns[loop] = _Turn(loop)
+            loop.call_soon(self._end_turn, loop)
+        return turn.add(packets)
+
+    def _end_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.submit(*self._turns.pop(loop).parcels)
+
+    def submit(self, *parcels: Parcel) -> None:
         with self._changed:
-            self._parcels.append(parcel)
+            self._parcels += parcels
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="courier", daemon=True)
                 self._thread.start()

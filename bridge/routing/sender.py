@@ -1,10 +1,8 @@
 """A transport as dispatching sees it: envelopes in, confirmed packets out."""
 
-import asyncio
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,7 +12,7 @@ from bridge import headers as names
 from bridge.awaiting import is_on_loop, wait_for
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError, InvalidMessage
-from bridge.routing.courier import Courier, Parcel
+from bridge.routing.courier import Courier
 from bridge.routing.resolvers import RoutingKeyResolver
 from bridge.routing.unrouted import UnroutedKeeper
 from bridge.serializer import Serializer
@@ -26,6 +24,7 @@ from bridge.transports.options import MAX_KEY_BYTES
 
 _MAX_HEADER_BYTES = 32 * 1024
 _LONG_NUMBER = re.compile(rb"\d{19}")
+_TRAVELLING = {MessageIdStamp, RoutingKeyStamp, DelayStamp, PriorityStamp, HeadersStamp}
 _RESERVED_HEADERS = (names.ANY_STAMP_PREFIX, names.OWN_PREFIX)
 
 
@@ -63,6 +62,8 @@ class Sender:
         name = envelope.message.message_name
         key = None
         for stamp in envelope.stamps:
+            if type(stamp) not in _TRAVELLING:
+                continue
             if isinstance(stamp, MessageIdStamp):
                 headers[names.MESSAGE_ID] = _short(stamp.message_id, "message id")
             elif isinstance(stamp, RoutingKeyStamp):
@@ -97,7 +98,7 @@ class Sender:
     def send(self, packets: Sequence[Packet]) -> None:
         """`deliver`, but without blocking the loop if the caller is on one."""
         if is_on_loop():
-            wait_for(self._deliver_async(packets))
+            wait_for(self._courier.send_async(packets))
         else:
             self.deliver(packets)
 
@@ -129,27 +130,6 @@ class Sender:
     def close(self) -> None:
         self._courier.close()
         self.transport.close()
-
-    async def _deliver_async(self, packets: Sequence[Packet]) -> None:
-        loop = asyncio.get_running_loop()
-        confirmed: asyncio.Future[None] = loop.create_future()
-        outcomes: list[Exception | None] = []
-
-        def finish() -> None:
-            if not confirmed.done():
-                confirmed.set_result(None)
-
-        def report(error: Exception | None) -> None:
-            outcomes.append(error)
-            if len(outcomes) == len(packets):
-                with suppress(RuntimeError):  # The caller was cancelled, and its loop is gone.
-                    loop.call_soon_threadsafe(finish)
-
-        for packet in packets:
-            self._courier.submit(Parcel(packet, report))
-        await confirmed
-        if error := next(filter(None, outcomes), None):
-            raise error
 
 
 def new_message_id() -> str:

@@ -12,6 +12,7 @@ from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from bridge.errors import InvalidMessage, UndecodableMessage, UnsupportedMessage
 from bridge.messages import NamedMessage, name_of
+from bridge.serializer.catalog import php_class_of
 from bridge.serializer.schemas import accepting_php_arrays, for_checking, for_wire
 from bridge.text import describe, printable, shorten
 
@@ -28,6 +29,7 @@ class Codec(ABC):
     def __init__(self, message_class: type[NamedMessage], wire_name: Callable[[str], str]) -> None:
         self.message_class = message_class
         self.name = name_of(message_class)
+        self.php_class = php_class_of(message_class)
         self._wire_name = wire_name
         self._upgrade = getattr(message_class, "upgrade", None)
         self._reported_unknown_fields = False

@@ -12,7 +12,7 @@ from bridge.envelope import Envelope
 from bridge.errors import UndecodableMessage
 from bridge.headers import Headers
 from bridge.messages import NamedMessage
-from bridge.serializer.catalog import MessageCatalog, php_class_of
+from bridge.serializer.catalog import MessageCatalog
 from bridge.serializer.codec import Codec, PydanticCodec
 from bridge.serializer.schemas import camel_case
 from bridge.stamps import BusNameStamp
@@ -74,7 +74,7 @@ class SymfonySerializer(_JsonSerializer):
         message = envelope.message
         codec = self.codec(type(message))
         headers = {
-            names.TYPE: php_class_of(codec.message_class) or codec.name,
+            names.TYPE: codec.php_class or codec.name,
             names.CONTENT_TYPE: "application/json",
         }
         bus = envelope.last(BusNameStamp)

@@ -1,8 +1,8 @@
 """What the adapters around client libraries have in common."""
 
-import threading
 import time
 from collections.abc import Callable
+from queue import Empty, SimpleQueue
 from types import TracebackType
 from typing import Generic, Protocol, TypeVar
 
@@ -56,7 +56,10 @@ class Pool(Generic[Connection]):
     def _start_empty(self) -> None:
         # Dropped and not closed: a goodbye from the child would end the parent's connection.
         self._idle: list[Connection] = []
-        self._free = threading.Semaphore(_POOL_SIZE)
+        # A semaphore, but in C.
+        self._permits: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_POOL_SIZE):
+            self._permits.put(None)
 
     def use(
         self,
@@ -65,9 +68,11 @@ class Pool(Generic[Connection]):
         deadline: float,
     ) -> Result:
         """An idle connection may have died meanwhile, so its failure earns a second attempt."""
-        free = self._free
-        if not free.acquire(timeout=deadline - time.monotonic()):
-            raise TimeoutError("every connection is waiting for the broker")
+        permits = self._permits
+        try:
+            permits.get(timeout=max(deadline - time.monotonic(), 0))
+        except Empty:
+            raise TimeoutError("every connection is waiting for the broker") from None
         try:
             if connection := self._take_idle():
                 try:
@@ -77,7 +82,7 @@ class Pool(Generic[Connection]):
                         raise
             return self._work_with(connect(), work)
         finally:
-            free.release()
+            permits.put(None)
 
     def _work_with(self, connection: Connection, work: Callable[[Connection], Result]) -> Result:
         try:

@@ -83,6 +83,8 @@ class InMemoryTransport(ListingTransport):
     def _read_bindings(self) -> frozenset[Binding]:
         return self.broker.bindings.get(self.topology.exchange, frozenset())
 
+    _bindings_version = _read_bindings
+
     def _bind(self, bindings: Collection[Binding]) -> None:
         self.broker.bindings[self.topology.exchange] = self._read_bindings().union(bindings)
 

@@ -31,39 +31,50 @@ class StoringTransport(Transport):
             )
         self.address = address
         self.topology = topology
-        self._bindings = Bindings(topology.exchange_type, frozenset())
+        self._known_bindings = object(), Bindings(topology.exchange_type, frozenset())
         self.forget_setup()
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
         self.ensure_setup()
-        placements, unrouted = self.place(packets, self._read_bindings)
+        placements, unrouted = self.place(packets, self._bindings_version, self._read_bindings)
         if placements:
             self._store(placements)
         return unrouted
 
     def place(
-        self, packets: Sequence[Packet], read_bindings: Callable[[], Iterable[Binding]]
+        self,
+        packets: Sequence[Packet],
+        read_version: Callable[[], object],
+        read_bindings: Callable[[], Iterable[Binding]],
     ) -> tuple[list[Placement], list[Packet]]:
         """Decide which queues get each packet. Also returns those that no queue gets."""
-        if self.topology.exchange and any(packet.queue is None for packet in packets):
-            # Read for every send, so that a queue bound a moment ago gets this message.
-            current = frozenset(read_bindings())
-            if self.topology.options.auto_setup:
-                # Our own hold even if the broker has lost its data since we declared them.
-                current |= self.topology.bindings
-            if current != self._bindings.pairs:
-                self._bindings = Bindings(self.topology.exchange_type, current)
+        topology, bindings = self.topology, None
         placements, unrouted = [], []
         for packet in packets:
-            queues: Collection[str] = self.topology.queues
+            queues: Collection[str] = topology.queues
             if packet.queue is not None:
                 queues = (packet.queue,)
-            elif self.topology.exchange:
-                queues = self._bindings.queues_for(packet.headers.get(ROUTING_KEY, ""))
-            placements += [(queue, packet) for queue in queues]
+            elif topology.exchange:
+                # Checked for every send, so that a queue bound a moment ago gets this message.
+                bindings = bindings or self._current_bindings(read_version(), read_bindings)
+                queues = bindings.queues_for(packet.headers.get(ROUTING_KEY, ""))
+            for queue in queues:
+                placements.append((queue, packet))
             if not queues:
                 unrouted.append(packet)
         return placements, unrouted
+
+    def _current_bindings(self, version: object, read: Callable[[], Iterable[Binding]]) -> Bindings:
+        known_version, bindings = self._known_bindings
+        if version != known_version:
+            current = frozenset(read())
+            if self.topology.options.auto_setup:
+                # Our own hold even if the broker has lost its data since we declared them.
+                current |= self.topology.bindings
+            if current != bindings.pairs:
+                bindings = Bindings(self.topology.exchange_type, current)
+            self._known_bindings = version, bindings
+        return bindings
 
     def forget_setup(self) -> None:
         """The broker may have lost its data, so declare everything again before the next use."""
@@ -100,6 +111,10 @@ class StoringTransport(Transport):
     @abstractmethod
     def _read_bindings(self) -> Iterable[Binding]:
         """Every service's bindings on our exchange."""
+
+    def _bindings_version(self) -> object:
+        """Quick to read, and changes with the bindings. Without it, each send reads them all."""
+        return object()
 
     @abstractmethod
     def _bind(self, bindings: Collection[Binding]) -> None: ...

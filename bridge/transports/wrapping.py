@@ -5,19 +5,25 @@ from base64 import b64decode, b64encode
 from contextlib import suppress
 from typing import Any
 
-from pydantic_core import from_json
+import pydantic_core
 
 from bridge.headers import Headers
 
 BODY_ENCODING = "X-Bridge-Body-Encoding"
 
-# AMQP headers can hold dates and bytes, and a parked copy may land on any broker.
-to_json = json.JSONEncoder(separators=(",", ":"), default=str, skipkeys=True).encode
+
+def to_json(data: object) -> bytes:
+    """ASCII. AMQP headers can hold dates and bytes, and a parked copy may land on any broker."""
+    try:
+        return pydantic_core.to_json(data, ensure_ascii=True, fallback=str)
+    except ValueError:
+        # Slower, but it also writes the half surrogate pairs and raw bytes of a foreign header.
+        return json.dumps(data, separators=(",", ":"), default=str, skipkeys=True).encode()
 
 
 def parse_json(data: bytes) -> Any:
     try:
-        return from_json(data)
+        return pydantic_core.from_json(data)
     except ValueError:
         # Slower, but it also reads the half surrogate pairs that a foreign header may hold.
         return json.loads(data.decode())
@@ -43,7 +49,7 @@ def as_bytes(body: bytes, headers: Headers) -> bytes:
 
 def wrap(body: bytes, headers: Headers, **extra: object) -> bytes:
     text, headers = as_text(body, headers)
-    return to_json({"body": text, "headers": headers, **extra}).encode()
+    return to_json({"body": text, "headers": headers, **extra})
 
 
 def unwrap(data: bytes) -> tuple[bytes, Headers]:

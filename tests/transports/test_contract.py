@@ -1,6 +1,7 @@
 from bridge.testing import InProcessContract, LeaseContract, RestartContract, TransportContract
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take
+from bridge.transports.beanstalkd.receiver import BeanstalkdReceiver
 
 
 class TestInMemory(InProcessContract, LeaseContract):
@@ -59,3 +60,16 @@ class TestFilesystem(TransportContract, LeaseContract):
 
 class TestBeanstalkd(TransportContract, LeaseContract, RestartContract):
     broker_name = "beanstalkd"
+
+    def test_an_expired_claim_passes_on_and_its_owner_loses_all_rights(self, rig, monkeypatch):
+        """Now and then, beanstalkd ends a reservation only at its owner's next command."""
+        receivers, claim = set(), BeanstalkdReceiver._claim
+
+        def claim_after_a_word_from_all(receiver, *arguments):
+            receivers.add(receiver)
+            for client in filter(None, (it._client for it in receivers)):
+                client.using()
+            return claim(receiver, *arguments)
+
+        monkeypatch.setattr(BeanstalkdReceiver, "_claim", claim_after_a_word_from_all)
+        super().test_an_expired_claim_passes_on_and_its_owner_loses_all_rights(rig)

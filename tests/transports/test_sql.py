@@ -57,13 +57,14 @@ def test_handled_messages_are_kept_for_a_while_and_waiting_ones_for_ever(rig):
 @on_databases
 def test_a_fan_out_that_fails_leaves_no_copy(rig, monkeypatch):
     messenger = rig.open({"work": rig.exchange({"a": ["#"], "b": ["#"]})})
+    work = messenger.transport("work")
+    insert_of, tables = work._insert_of, iter([work.table, "missing"])
+    monkeypatch.setattr(
+        work, "_insert_of", lambda rows: insert_of(rows).replace(work.table, next(tables), 1)
+    )
 
-    def fail(*arguments):
-        raise OSError("disk full")
-
-    monkeypatch.setattr(messenger.transport("work"), "notify", fail)
-    with pytest.raises(TransportError, match="disk full"):
-        messenger.dispatch(Probe(1))
+    with pytest.raises(TransportError, match="missing"):
+        messenger.dispatch(Probe(1, "Each copy needs a statement of its own. " * 20_000))
 
     assert stored(messenger, queue=rig.name("a")) == stored(messenger, queue=rig.name("b")) == []
 

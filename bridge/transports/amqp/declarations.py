@@ -98,9 +98,9 @@ class Declarations:
         else:
             wanted |= noted
         note = Outbound("\n".join(sorted(wanted)).encode(), delivery_mode=2)
-        publications = [Publication("", ledger, note)]
-        link.publish(publications)
-        link.confirm(publications)
+        publication = Publication("", ledger, note)
+        link.publish(publication)
+        link.confirm([publication], may_be_new=self.uses_quorum)
         link.ack([note.tag for note in notes])
         return removed
 

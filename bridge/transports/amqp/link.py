@@ -3,9 +3,10 @@
 import struct
 import time
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from amqp import Message, spec
@@ -21,6 +22,8 @@ from bridge.transports.amqp.wire import Wire
 _HEADER_FRAME = 2
 _TAG = struct.Struct(">Q?")
 _GOODBYE_SECONDS = 2
+_SENT_TOGETHER = 100
+_ELECTION_PAUSES = (0.1, 0.3, 0.9)
 
 
 class Publication(NamedTuple):
@@ -44,7 +47,7 @@ class Link:
         self._unacked: dict[int, None] = {}
         self._published = 0
         self._unconfirmed: dict[int, None] = {}
-        self._nacked = False
+        self._nacked: list[int] = []
         self._blocked = False
         self._timed_out = False
 
@@ -68,18 +71,30 @@ class Link:
     def major_version(self) -> int:
         return int(self._amqp.server_properties.get("version", "0").partition(".")[0])
 
-    def publish(self, publications: Iterable[Publication]) -> None:
+    def publish(self, publication: Publication) -> None:
         """Write without waiting. `confirm` must follow."""
-        write, channel_id = self._amqp.frame_writer, self.channel.channel_id
-        for exchange, routing_key, message in publications:
-            write(1, channel_id, spec.Basic.Publish, _mandatory(exchange, routing_key), message)
-            self._published += 1
-            self._unconfirmed[self._published] = None
+        exchange, routing_key, message = publication
+        arguments = _mandatory(exchange, routing_key)
+        self._amqp.frame_writer(1, self.channel.channel_id, spec.Basic.Publish, arguments, message)
+        self._published += 1
+        self._unconfirmed[self._published] = None
+        if len(self._unconfirmed) % _SENT_TOGETHER == 0:
+            # The broker can work on these while we encode the rest.
+            self._wire.send()
 
-    def confirm(self, publications: Sequence[Publication]) -> list[int]:
-        """Wait for the broker, and return the positions of those that reached no queue."""
-        self._wait(lambda: not self._unconfirmed)
-        if self._nacked:
+    def confirm(self, publications: Sequence[Publication], *, may_be_new: bool) -> list[int]:
+        """Wait for the broker, and return the positions of those that reached no queue.
+
+        A quorum queue that another connection is just creating refuses until it has a leader.
+        """
+        refused = self._refused_among(publications)
+        for pause in _ELECTION_PAUSES if refused and may_be_new else ():
+            time.sleep(pause)
+            for publication in refused:
+                self.publish(publication)
+            if not (refused := self._refused_among(refused)):
+                break
+        if refused:
             raise TransportError(
                 "RabbitMQ refused a message. A queue may be full, or short of a leader."
             )
@@ -136,6 +151,11 @@ class Link:
                 self._amqp.close()
         self._kombu.collect()
 
+    def _refused_among(self, latest: Sequence[Publication]) -> list[Publication]:
+        self._wait(lambda: not self._unconfirmed)
+        nacked, self._nacked = sorted(self._nacked), []
+        return [latest[number - self._published - 1] for number in nacked]
+
     def _wait(self, is_done: Callable[[], bool]) -> None:
         if self._wire.unsent:
             self._process(0)
@@ -189,12 +209,15 @@ class Link:
         return Arrival(tag, redelivered, key.decode(errors="replace"), content)
 
     def _on_confirm(self, number: int, multiple: bool) -> None:
-        for confirmed in [n for n in self._unconfirmed if n <= number] if multiple else [number]:
+        for confirmed in self._up_to(number) if multiple else [number]:
             self._unconfirmed.pop(confirmed, None)
 
     def _on_nack(self, number: int, multiple: bool) -> None:
-        self._nacked = True
+        self._nacked += self._up_to(number) if multiple else [number]
         self._on_confirm(number, multiple)
+
+    def _up_to(self, number: int) -> list[int]:
+        return [*takewhile(number.__ge__, self._unconfirmed)]
 
 
 @lru_cache(maxsize=1024)

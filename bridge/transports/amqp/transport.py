@@ -129,6 +129,7 @@ class AmqpTransport(Transport):
             self.declarations.ensure_side_queue(link, self.topology.unrouted_queue)
 
     def _publish(self, link: Link, packets: Sequence[Packet]) -> list[Packet]:
+        may_be_new = self.declarations.uses_quorum and "main" not in link.declared
         if self.options.auto_setup:
             self.declarations.ensure_main(link)
         sources, publications = [], []
@@ -138,8 +139,9 @@ class AmqpTransport(Transport):
             for queue in [None] if for_exchange else direct:
                 sources.append(packet)
                 publications.append(self._publication(link, packet, queue))
-        link.publish(publications)
-        return list(dict.fromkeys(sources[position] for position in link.confirm(publications)))
+                link.publish(publications[-1])
+        returned = link.confirm(publications, may_be_new=may_be_new)
+        return list(dict.fromkeys(sources[position] for position in returned))
 
     def _publication(self, link: Link, packet: Packet, queue: str | None) -> Publication:
         if self.options.auto_setup:

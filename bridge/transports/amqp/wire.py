@@ -30,16 +30,16 @@ class Wire:
 
     def transfer(self, timeout: float) -> None:
         """Write and read what we can, waiting up to `timeout` if there is nothing to read."""
-        self._send()
+        self.send()
         if not self._receive() and timeout > 0:
             self._poll.register(
                 self._socket, select.POLLIN | (select.POLLOUT if self.unsent else 0)
             )
             if self._poll.poll(timeout * 1000):
-                self._send()
+                self.send()
                 self._receive()
 
-    def _send(self) -> None:
+    def send(self) -> None:
         try:
             while self.unsent:
                 del self.unsent[: self._socket.send(self.unsent)]

@@ -35,11 +35,16 @@ def change(
                 client.delete(outdated)
 
 
-def _current(client: "Client[bytes]", tube: str) -> tuple[int | None, int, set[Binding]]:
+def peek(client: "Client[bytes]", tube: str) -> tuple[int | None, bytes]:
     client.use(tube)
     try:
         job = client.peek_ready()
     except NotFoundError:
-        return None, 0, set()
-    record = json.loads(job.body)
-    return job.id, record["version"], {(queue, key) for queue, key in record["bindings"]}
+        return None, b'{"version": 0, "bindings": []}'
+    return job.id, job.body
+
+
+def _current(client: "Client[bytes]", tube: str) -> tuple[int | None, int, set[Binding]]:
+    job_id, body = peek(client, tube)
+    record = json.loads(body)
+    return job_id, record["version"], {(queue, key) for queue, key in record["bindings"]}

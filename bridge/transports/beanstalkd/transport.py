@@ -27,6 +27,15 @@ _TUBE = re.compile(r"(?!-)[A-Za-z0-9+/;.$_()-]+")
 _SYMFONY_TTR = 90
 
 
+class _Client(Client):  # type: ignore[type-arg]
+    _tube = "default"
+
+    def use(self, tube: str) -> None:
+        if tube != self._tube:
+            super().use(tube)
+            self._tube = tube
+
+
 class BeanstalkdTransport(StoringTransport):
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
         self._options = parsed = BeanstalkdOptions.combine(dsn.query, options, block=options)
@@ -56,7 +65,7 @@ class BeanstalkdTransport(StoringTransport):
     def connect(self, watch: str = "default") -> "Client[bytes]":
         connection = socket.create_connection(self._server, self._options.send_timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return Client(connection, encoding=None, watch=watch)
+        return _Client(connection, encoding=None, watch=watch)
 
     def receiver(self, queue: str) -> Receiver:
         return BeanstalkdReceiver(self, queue)
@@ -94,13 +103,14 @@ class BeanstalkdTransport(StoringTransport):
 
     def _store(self, placements: Sequence[Placement]) -> None:
         def store(client: "Client[bytes]") -> None:
-            in_use = None
             for queue, packet in placements:
-                if queue != in_use:
-                    client.use(in_use := queue)
+                client.use(queue)
                 jobs.put(client, packet, self.ttr)
 
         self._use(store)
+
+    def _bindings_version(self) -> object:
+        return self._use(lambda it: bindings.peek(it, self._bindings_tube))[1]
 
     def _read_bindings(self) -> set[Binding]:
         """A server without -b forgets them, so those in the sender's own file always count."""

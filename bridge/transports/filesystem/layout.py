@@ -6,6 +6,7 @@ QUEUE/claimed/<the same>~<end of the lease>~<owner>
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -46,6 +47,16 @@ def read_message(queue: str, path: Path) -> Delivery:
     if crashes := int(unclaimed_name(path.name).rpartition(".")[2]):
         headers[CRASHES] = crashes
     return Delivery(body, headers, queue, path)
+
+
+def write_durably(files: Iterable[tuple[Path, bytes]]) -> None:
+    """All are written before any is synced, so that they share the journal's commit."""
+    paths = []
+    for path, content in files:
+        path.write_bytes(content)
+        paths.append(path)
+    for path in paths:
+        sync(path)
 
 
 def sync(path: Path) -> None:

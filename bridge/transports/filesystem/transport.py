@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -43,11 +44,11 @@ class FilesystemTransport(ListingTransport):
         self._binding_files = (
             self.root / ".bindings" / layout.safe_name(str(self.topology.exchange))
         )
-        self._known_bindings: dict[str, Binding] = {}
+        self.folders_of = cache(self._folders_of)
         self._last_time = 0
         self._clock_lock = threading.Lock()
 
-    def folders_of(self, queue: str) -> tuple[Path, Path]:
+    def _folders_of(self, queue: str) -> tuple[Path, Path]:
         folder = self.root / layout.safe_name(queue)
         return folder / "waiting", folder / "claimed"
 
@@ -79,10 +80,8 @@ class FilesystemTransport(ListingTransport):
         drafts = [self._drafts / self._new_name(packet.delay) for packet in queues_of]
         with self.translating:
             try:
-                for draft, (packet, queues) in zip(drafts, queues_of.items(), strict=True):
-                    draft.write_bytes(wrap(packet.body, packet.headers, queues=queues))
-                for draft in drafts:
-                    layout.sync(draft)
+                contents = (wrap(it.body, it.headers, queues=queues_of[it]) for it in queues_of)
+                layout.write_durably(zip(drafts, contents, strict=True))
                 self._fan_out(self._commit(drafts, list(queues_of.values())))
             except OSError:
                 for draft in drafts:
@@ -104,44 +103,55 @@ class FilesystemTransport(ListingTransport):
         for folder in folders.values():
             layout.make_durably(folder)
         for file, queues in files:
+            place = os.link if len(queues) > 1 else os.rename
             for queue in queues:
                 with suppress(FileExistsError):
-                    os.link(file, folders[queue] / file.name)
+                    place(file, f"{folders[queue]}/{file.name}")
         for folder in folders.values():
             layout.sync(folder)
-        for file, _ in files:
-            file.unlink(missing_ok=True)
+        for file, queues in files:
+            if len(queues) > 1:
+                file.unlink(missing_ok=True)
 
     def _new_name(self, delay: int) -> str:
         with self._clock_lock:
             self._last_time = max(time.time_ns(), self._last_time + 1)
             return f"{self._last_time + delay * 1_000_000:020}-{secrets.token_hex(6)}.0"
 
+    def _bindings_version(self) -> object:
+        with self.translating, suppress(FileNotFoundError):
+            return (self._binding_files / "version").read_bytes()
+        return None
+
     def _read_bindings(self) -> list[Binding]:
-        current = {}
+        bindings = []
         with self.translating:
             for file in self._binding_files.glob("*.json"):
                 with suppress(FileNotFoundError):
-                    # A file is named for its content, so what was read once stays true.
-                    known = self._known_bindings.get(file.name)
-                    current[file.name] = known or tuple(json.loads(file.read_bytes()))
-        self._known_bindings = current
-        return list(current.values())
+                    bindings.append(tuple(json.loads(file.read_bytes())))
+        return bindings
 
     def _bind(self, bindings: Collection[Binding]) -> None:
         with self.translating:
             layout.make_durably(self._binding_files)
             for binding in set(bindings).difference(self._read_bindings()):
-                draft = self._drafts / self._new_name(0)
-                draft.write_text(json.dumps(binding))
-                layout.sync(draft)
-                draft.rename(self._binding_file(binding))
-            layout.sync(self._binding_files)
+                self._replace(self._binding_file(binding), json.dumps(binding))
+            self._renew_version()
 
     def _unbind(self, bindings: Collection[Binding]) -> None:
         with self.translating:
             for binding in bindings:
                 self._binding_file(binding).unlink(missing_ok=True)
+            self._renew_version()
+
+    def _renew_version(self) -> None:
+        self._replace(self._binding_files / "version", secrets.token_hex(8))
+        layout.sync(self._binding_files)
+
+    def _replace(self, file: Path, text: str) -> None:
+        draft = self._drafts / self._new_name(0)
+        layout.write_durably([(draft, text.encode())])
+        draft.rename(file)
 
     def _binding_file(self, binding: Binding) -> Path:
         return (

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from urllib.parse import quote_plus, urlencode
 
@@ -60,6 +60,7 @@ class MongoTransport(ListingTransport):
                 raise ConfigError(
                     f"MongoDB's driver does not take the option '{name}' so."
                 ) from None
+        self._collection = cache(self._open_collection)
         self.clock = ServerClock(lambda: self._client)
         at_fork("after_in_child", self._drop_client)
 
@@ -69,14 +70,18 @@ class MongoTransport(ListingTransport):
 
     def _drop_client(self) -> None:
         vars(self).pop("_client", None)
+        self._collection.cache_clear()
 
     @contextmanager
     def collection(self, suffix: str = "", *, durable: bool = True) -> Iterator[Any]:
         """Gives the block one deadline. Losing a write that is not durable only repeats work."""
-        concern = WriteConcern("majority", j=True) if durable else WriteConcern(1)
         with self._translating, pymongo.timeout(self._options.send_timeout):
-            name = self._options.collection_name + suffix
-            yield self._client[self._database].get_collection(name, write_concern=concern)
+            yield self._collection(suffix, durable)
+
+    def _open_collection(self, suffix: str, durable: bool) -> Any:
+        concern = WriteConcern("majority", j=True) if durable else WriteConcern(1)
+        name = self._options.collection_name + suffix
+        return self._client[self._database].get_collection(name, write_concern=concern)
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
         try:
@@ -124,7 +129,7 @@ class MongoTransport(ListingTransport):
 
     def _document(self, packet: Packet, queues: list[str]) -> Document:
         """For several queues, one document stands for all: only that is atomic on any server."""
-        headers = to_json(packet.headers)
+        headers = to_json(packet.headers).decode()
         if len(packet.body) + len(headers) > _MAX_BODY:
             raise MessageRejected("MongoDB stores at most 16 MiB in a document. Send less.")
         now = self.clock.unique_now()
@@ -145,6 +150,10 @@ class MongoTransport(ListingTransport):
             _insert(messages, copies)
             messages.delete_many({"_id": {"$in": [original["_id"] for original in originals]}})
 
+    def _bindings_version(self) -> object:
+        with self.collection("_bindings") as exchanges:
+            return exchanges.find_one({"_id": self.topology.exchange}, ["version"])
+
     def _read_bindings(self) -> list[Binding]:
         with self.collection("_bindings") as exchanges:
             found = exchanges.find_one({"_id": self.topology.exchange}) or {}
@@ -157,6 +166,7 @@ class MongoTransport(ListingTransport):
         self._change_bindings({"$pullAll": {"bindings": list(bindings)}})
 
     def _change_bindings(self, change: Document) -> None:
+        change |= {"$set": {"version": ObjectId()}}
         with self.collection("_bindings") as exchanges:
             exchanges.update_one({"_id": self.topology.exchange}, change, upsert=True)
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import hiredis
 from redis import ConnectionError, Redis, Sentinel
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -15,6 +16,22 @@ from bridge.transports.options import RedisOptions
 # An idle worker's read blocks for up to a quarter of a second.
 _SHORTEST_READ_TIMEOUT = 1
 _SENTINEL_TIMEOUT = 2
+
+
+class Line:
+    """One connection with the client's settings, outside the client's pool."""
+
+    def __init__(self, client: Redis) -> None:
+        pool: Any = client.connection_pool
+        self._connection = pool.connection_class(**pool.connection_kwargs)
+        self._connection.connect()  # Only this way of connecting asks the sentinels.
+
+    def call(self, command: tuple[Any, ...]) -> Any:
+        self._connection.send_packed_command([hiredis.pack_command(command)])
+        return self._connection.read_response()
+
+    def close(self) -> None:
+        self._connection.disconnect()
 
 
 def connect(dsn: Dsn, options: RedisOptions, root: Path) -> tuple[Redis, str]:

@@ -28,6 +28,11 @@ def lease_of(consumer: str, foreign_ms: int) -> int:
     return 0 if consumer == RELEASED else int(ours[1]) if ours else foreign_ms
 
 
+def as_php_string(data: bytes) -> bytes:
+    """phpredis stores a value so, unless its serializer is off."""
+    return b's:%d:"%b";' % (len(data), data)
+
+
 def read_entry(queue: str, entry_id: bytes, fields: list[bytes]) -> Delivery:
     if fields[:1] == [b"message"]:
         data = fields[1]

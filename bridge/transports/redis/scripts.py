@@ -1,17 +1,13 @@
 """Lua for the steps that must be atomic. Receivers' scripts take the keys of `keys_of`."""
 
-_COMMON = """
+_NOW = """
 local function now_ms()
     local time = redis.call('TIME')
     return time[1] * 1000 + math.floor(time[2] / 1000)
 end
+"""
 
--- phpredis stores a value as a serialized PHP string, unless its serializer is off.
-local function append(stream, json, as_php)
-    if as_php == '1' then json = 's:' .. #json .. ':"' .. json .. '";' end
-    redis.call('XADD', stream, '*', 'message', json)
-end
-
+_AS_TABLE = """
 local function as_table(flat)
     local fields = {}
     for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
@@ -19,29 +15,33 @@ local function as_table(flat)
 end
 """
 
-# ARGV: as_php, then for each message: index of its stream in KEYS, delay, JSON.
-# The key after a stream's is that of its delayed messages.
-STORE = f"""{_COMMON}
-for i = 2, #ARGV, 3 do
-    local key, delay = tonumber(ARGV[i]), tonumber(ARGV[i + 1])
-    if delay == 0 then
-        append(KEYS[key], ARGV[i + 2], ARGV[1])
-    else
-        redis.call('ZADD', KEYS[key + 1], string.format('%d', now_ms() + delay + 1), ARGV[i + 2])
+# Each key is a stream, or with a delay a sorted set. ARGV has for each: delay, count, the entries.
+STORE = f"""{_NOW}
+local at = 1
+for _, key in ipairs(KEYS) do
+    local delay, last = tonumber(ARGV[at]), at + 1 + ARGV[at + 1]
+    for i = at + 2, last do
+        if delay == 0 then
+            redis.call('XADD', key, '*', 'message', ARGV[i])
+        else
+            redis.call('ZADD', key, string.format('%d', now_ms() + delay + 1), ARGV[i])
+        end
     end
+    at = last + 1
 end
 """
 
 # Moves due messages to the stream, and takes over released and expired entries.
 # ARGV: group, consumer, limit, lease of foreign consumers, as_php.
 # Returns the number of groups, and {id, fields, was it released, crashes} for each entry.
-RECLAIM = f"""{_COMMON}
+RECLAIM = f"""{_NOW}{_AS_TABLE}
 local stream, group, me, limit = KEYS[1], ARGV[1], ARGV[2], tonumber(ARGV[3])
 local consumers = redis.call('XINFO', 'CONSUMERS', stream, group)
 
 local now = string.format('%d', now_ms())
 for _, json in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now, 'LIMIT', 0, 2000)) do
-    append(stream, json, ARGV[5])
+    local entry = ARGV[5] == '1' and 's:' .. #json .. ':"' .. json .. '";' or json
+    redis.call('XADD', stream, '*', 'message', entry)
     redis.call('ZREM', KEYS[2], json)
 end
 
@@ -74,7 +74,7 @@ return {{#redis.call('XINFO', 'GROUPS', stream), taken}}
 
 # Acts on those entries that the consumer still holds, and returns their ids.
 # ARGV: group, consumer, action, its argument, then the ids.
-SETTLE = f"""{_COMMON}
+SETTLE = f"""{_AS_TABLE}
 local stream, group, me, action, argument = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4]
 local held = {{}}
 for _, pending in ipairs(redis.call('XPENDING', stream, group, '-', '+', 1000000, me)) do
@@ -108,8 +108,6 @@ for i = 5, #ARGV do
     if held[id] then
         ours[#ours + 1] = id
         if action == 'ack' then
-            redis.call('XACK', stream, group, id)
-            if argument == '1' and is_done_for_all(id) then redis.call('XDEL', stream, id) end
             if has_crashes then redis.call('HDEL', KEYS[3], group .. ' ' .. id) end
         elseif action == 'release' then
             -- It is made to look abandoned, so that PHP workers take it too.
@@ -122,5 +120,15 @@ for i = 5, #ARGV do
         end
     end
 end
-return action == 'ack' and {{}} or ours
+if action ~= 'ack' then return ours end
+
+for first = 1, #ours, 1000 do
+    local last, done = math.min(first + 999, #ours), {{}}
+    redis.call('XACK', stream, group, unpack(ours, first, last))
+    for i = first, last do
+        if argument == '1' and is_done_for_all(ours[i]) then done[#done + 1] = ours[i] end
+    end
+    if done[1] then redis.call('XDEL', stream, unpack(done)) end
+end
+return {{}}
 """

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,12 @@ from redis.exceptions import NoPermissionError
 from bridge.errors import ConfigError, TransportError, TransportMisconfigured
 from bridge.routing.topics import Binding
 from bridge.transports.base import Counts, Delivery, Receiver, TransportContext
-from bridge.transports.drivers import Translating
+from bridge.transports.drivers import Pool, Translating
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import RedisOptions
 from bridge.transports.redis import scripts
-from bridge.transports.redis.connecting import connect, is_socket_file
-from bridge.transports.redis.layout import keys_of, lease_of, position, read_entry
+from bridge.transports.redis.connecting import Line, connect, is_socket_file
+from bridge.transports.redis.layout import as_php_string, keys_of, lease_of, position, read_entry
 from bridge.transports.redis.receiver import RedisReceiver
 from bridge.transports.storing import ListingTransport, Placement
 from bridge.transports.topology import Topology
@@ -43,8 +44,9 @@ class RedisTransport(ListingTransport):
             client.set_response_callback(command, lambda reply, **_: reply)
         self.translating = Translating(address, (RedisError, OSError), _classify)
         self.foreign_lease_ms = round(self.options.redeliver_timeout * 1000)
-        self._store_script = client.register_script(scripts.STORE)
+        self._lines: Pool[Line] = Pool()
         self._bindings_key = f"{self.topology.exchange}__bindings"
+        self._version_key = f"{self._bindings_key}_version"
 
     def receiver(self, queue: str) -> Receiver:
         return RedisReceiver(self, queue)
@@ -60,6 +62,7 @@ class RedisTransport(ListingTransport):
             return Counts(ready, self.client.zcard(delayed) - due, held)
 
     def close(self) -> None:
+        self._lines.close()
         self.client.connection_pool.disconnect()
 
     def _create(self) -> None:
@@ -72,28 +75,44 @@ class RedisTransport(ListingTransport):
                         raise
 
     def _store(self, placements: Sequence[Placement]) -> None:
-        indexes: dict[str, int] = {}
-        arguments: list[Any] = [self.options.serializer]
+        groups: dict[tuple[str, int], list[bytes]] = {}
         for queue, packet in placements:
             # A sorted set would merge two delayed messages that are alike.
             unique = {"uniqid": secrets.token_hex(8)} if packet.delay else {}
-            index = indexes.setdefault(queue, 2 * len(indexes) + 1)
-            arguments += (index, packet.delay, wrap(packet.body, packet.headers, **unique))
+            entry = wrap(packet.body, packet.headers, **unique)
+            if self.options.serializer and not packet.delay:
+                entry = as_php_string(entry)
+            groups.setdefault((queue, packet.delay), []).append(entry)
+        keys: list[str] = []
+        arguments: list[int | bytes] = []
+        for (queue, delay), entries in groups.items():
+            keys.append(keys_of(queue)[1] if delay else queue)
+            arguments += (delay, len(entries), *entries)
+        self._call("EVAL", scripts.STORE, len(keys), *keys, *arguments)
+
+    def _call(self, *command: object) -> Any:
+        """For what every send needs. The client's own way takes longer than the round trip."""
+        deadline = time.monotonic() + self.options.send_timeout
         with self.translating:
-            self._store_script([key for queue in indexes for key in keys_of(queue)[:2]], arguments)
+            return self._lines.use(lambda it: it.call(command), lambda: Line(self.client), deadline)
+
+    def _bindings_version(self) -> object:
+        return self._call("GET", self._version_key)
 
     def _read_bindings(self) -> list[Binding]:
-        with self.translating:
-            members = self.client.smembers(self._bindings_key)
+        members = self._call("SMEMBERS", self._bindings_key)
         return [(queue, key) for queue, key in json.loads(b"[%b]" % b",".join(members))]
 
     def _bind(self, bindings: Collection[Binding]) -> None:
-        with self.translating:
-            self.client.sadd(self._bindings_key, *map(json.dumps, bindings))
+        self._change_bindings("SADD", bindings)
 
     def _unbind(self, bindings: Collection[Binding]) -> None:
-        with self.translating:
-            self.client.srem(self._bindings_key, *map(json.dumps, bindings))
+        self._change_bindings("SREM", bindings)
+
+    def _change_bindings(self, command: str, bindings: Collection[Binding]) -> None:
+        with self.translating, self.client.pipeline() as pipeline:
+            pipeline.execute_command(command, self._bindings_key, *map(json.dumps, bindings))
+            pipeline.set(self._version_key, secrets.token_hex(8)).execute()
 
     def _list(self, queue: str) -> Iterator[Delivery]:
         with self.translating:

@@ -9,20 +9,38 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, inspect
+from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, inspect
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
+from sqlalchemy.schema import CreateIndex, CreateTable
 
 from bridge.errors import ConfigError, TransportError
 from bridge.forking import at_fork
 from bridge.text import suggest
-from bridge.transports.drivers import Translating
+from bridge.transports.drivers import Pool, Translating
 from bridge.transports.dsn import Dsn
 from bridge.transports.sql.dialects import DIALECTS
 
 Result = TypeVar("Result")
+#: Takes SQL whose parameters are written as `?`, and then those. Returns the rows.
+Run = Callable[..., list[Any]]
 
 # Doctrine's own additions to a DATABASE_URL. We always speak full UTF-8.
 _DOCTRINE_ONLY = ("serverVersion", "charset")
+
+
+class _Autocommitting:
+    def __init__(self, engine: Engine) -> None:
+        connection: Any = engine.raw_connection()
+        connection.detach()
+        engine.dialect.set_isolation_level(connection.dbapi_connection, "AUTOCOMMIT")
+        self._connection, self._cursor = connection, connection.cursor()
+
+    def run(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
+        self._cursor.execute(statement, parameters)
+        return list(self._cursor.fetchall()) if statement.startswith("SELECT") else []
+
+    def close(self) -> None:
+        self._connection.invalidate()
 
 
 class Database:
@@ -36,14 +54,14 @@ class Database:
         self.address = repr(replace(dsn, scheme=self.dialect.name))
         if family == "sqlite":
             self.address = f"sqlite:///{self.url.database}"
-        self._translating = Translating(
-            self.address, (SQLAlchemyError, OSError), self.dialect.classify
-        )
         self._engines: list[Engine] = []
-        self._engine = self._create_engine(
-            max_overflow=-1, hide_parameters=True, **self.dialect.queue_engine_options(timeout)
+        self._engine = self._queue_engine(max_overflow=-1)
+        self._unpooled = self._queue_engine(poolclass=NullPool)
+        self._driver_error: type[Exception] = self._engine.dialect.loaded_dbapi.Error
+        self._translating = Translating(
+            self.address, (SQLAlchemyError, self._driver_error, OSError), self.dialect.classify
         )
-        self.dialect.limit_statements(self._engine, timeout)
+        self._autocommitting: Pool[_Autocommitting] = Pool()
         self._reading = self._engine.execution_options(read_only=True)
         if family == "sqlite":
             # A child that inherits an open database believes that it holds the parent's locks.
@@ -74,6 +92,12 @@ class Database:
         self._engines.append(engine)
         return engine
 
+    def _queue_engine(self, **pool: Any) -> Engine:
+        options = self.dialect.queue_engine_options(self.timeout)
+        engine = self._create_engine(hide_parameters=True, **options, **pool)
+        self.dialect.limit_statements(engine, self.timeout)
+        return engine
+
     def handler_engine(self) -> Engine:
         """An engine for users' own statements: no deadline, and no dead connection lent."""
         self.make_folder()
@@ -100,29 +124,60 @@ class Database:
     def read(self, work: Callable[[Connection], Result]) -> Result:
         return self._attempt(self._reading, work)
 
-    def _attempt(self, engine: Engine, work: Callable[[Connection], Result]) -> Result:
+    def run(self, statement: str, *parameters: Any) -> list[Any]:
+        """Run one statement that commits by itself, and return its rows.
+
+        It goes straight to the driver: a transaction would take two more round trips, and
+        SQLAlchemy's part in it as long again.
+        """
         deadline = time.monotonic() + self.timeout
-        reconnected = False
+        statement = statement.replace("?", self.dialect.placeholder)
         with self._translating:
-            while True:
-                try:
-                    with engine.begin() as connection:
-                        return work(connection)
-                except DBAPIError as error:
-                    if time.monotonic() >= deadline:
-                        raise
-                    if error.connection_invalidated and not reconnected:
-                        reconnected = True
-                    elif error.orig and self.dialect.is_contention(error.orig):
-                        time.sleep(random.uniform(0, 0.005))
-                    else:
-                        raise
+            return self._autocommitting.use(
+                lambda it: self._outlast_contention(deadline, it.run, statement, parameters),
+                lambda: self._outlast_contention(deadline, _Autocommitting, self._unpooled),
+                deadline,
+            )
+
+    def run_on(self, connection: Connection) -> Run:
+        """The counterpart of `run` for a transaction."""
+
+        def run(statement: str, *parameters: Any) -> list[Any]:
+            result = self.execute(connection, statement, *parameters)
+            return list(result.all()) if result.returns_rows else []
+
+        return run
+
+    def _attempt(self, engine: Engine, work: Callable[[Connection], Result]) -> Result:
+        def transact() -> Result:
+            with engine.begin() as connection:
+                return work(connection)
+
+        deadline = time.monotonic() + self.timeout
+        with self._translating:
+            try:
+                return self._outlast_contention(deadline, transact)
+            except DBAPIError as error:
+                if not error.connection_invalidated or time.monotonic() >= deadline:
+                    raise
+            return self._outlast_contention(deadline, transact)
+
+    def _outlast_contention(
+        self, deadline: float, act: Callable[..., Result], *args: Any
+    ) -> Result:
+        while True:
+            try:
+                return act(*args)
+            except (DBAPIError, self._driver_error) as error:
+                cause = getattr(error, "orig", error)
+                if time.monotonic() >= deadline or not self.dialect.is_contention(cause):
+                    raise
+            time.sleep(random.uniform(0, 0.005))
 
     def is_outage(self, error: TransportError) -> bool:
         """As against a statement that is wrong, which no waiting would mend."""
         cause = error.__cause__
-        is_drivers = isinstance(cause, self._engine.dialect.loaded_dbapi.Error)
-        return bool(cause and is_drivers and self.dialect.is_unavailable(cause))
+        return isinstance(cause, self._driver_error) and self.dialect.is_unavailable(cause)
 
     def within(self, connection: Connection, work: Callable[[Connection], Result]) -> Result:
         """Run the work once, in the caller's transaction."""
@@ -159,6 +214,12 @@ class Database:
     def quote(self, table: Table) -> str:
         return self._engine.dialect.identifier_preparer.format_table(table)
 
+    def definition(self, table: Table) -> list[str]:
+        """Statements that create the table and its indexes, unless they exist."""
+        parts: list[Any] = [CreateTable(table, if_not_exists=True)]
+        parts += [CreateIndex(index, if_not_exists=True) for index in table.indexes]
+        return [str(part.compile(self._engine)) for part in parts]
+
     def has(self, table: Table) -> bool:
         if self.dialect.name == "sqlite" and not Path(self.url.database or "").exists():
             return False
@@ -185,6 +246,7 @@ class Database:
                 Path(self.url.database or "").parent.mkdir(parents=True, exist_ok=True)
 
     def close(self) -> None:
+        self._autocommitting.close()
         for engine in self._engines:
             engine.dispose()
 

@@ -65,6 +65,10 @@ class Dialect(ABC):
     def prepare(self, engine: Engine) -> None:  # noqa: B027
         """Add whatever listeners a new engine needs."""
 
+    def notifying(self, channel: str) -> str:
+        """The end of a statement that wakes the idle workers of the rows' queues."""
+        return ""
+
     def prefer_index(self, connection: Connection) -> None:  # noqa: B027
         """For this transaction, read a queue in index order and never by sorting all of it."""
 
@@ -173,6 +177,9 @@ class Postgres(Dialect):
         # Prepared statements would keep a plan made for an empty table, and break PgBouncer.
         arguments = {"connect_timeout": ceil(timeout), "prepare_threshold": None}
         return {"connect_args": arguments, "isolation_level": "READ COMMITTED"}
+
+    def notifying(self, channel: str) -> str:
+        return f"RETURNING pg_notify('{channel}', queue_name)"
 
     def prefer_index(self, connection: Connection) -> None:
         # A queue's statistics are always stale, so the planner takes a backlog for a few rows.

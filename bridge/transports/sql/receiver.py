@@ -92,7 +92,7 @@ class SqlReceiver(PollingReceiver):
             with_token = self._dialect.concat("?", "substr(headers, 2)")
             self._execute(
                 connection,
-                f"UPDATE {self._table} SET delivered_at = {self._lease_mark(connection)}, "
+                f"UPDATE {self._table} SET delivered_at = {self._lease_mark()}, "
                 f"headers = {with_token} WHERE {ids_in(plain)}",
                 self._token,
             )
@@ -104,20 +104,20 @@ class SqlReceiver(PollingReceiver):
         headers = read_headers(stored) | changes or {RAW_HEADERS: "[]"}
         self._execute(
             connection,
-            f"UPDATE {self._table} SET delivered_at = {self._lease_mark(connection)}, "
+            f"UPDATE {self._table} SET delivered_at = {self._lease_mark()}, "
             f"headers = ? WHERE {ids_in([delivery])}",
-            self._token + to_json(headers)[1:],
+            self._token + to_json(headers).decode()[1:],
         )
 
-    def _lease_mark(self, connection: Connection, slack: float = 0) -> str:
-        rounding = self._transport.traits(connection).rounding
+    def _lease_mark(self, slack: float = 0) -> str:
+        rounding = self._transport.traits.rounding
         return self._dialect.clock(self.lease + rounding + slack - self._options.redeliver_timeout)
 
-    def _ours(self, connection: Connection, deliveries: Sequence[Delivery]) -> str:
+    def _ours(self, deliveries: Sequence[Delivery]) -> str:
         """SQL for the rows that we still hold. PHP leaves our token, but does not back-date."""
         return (
             f"{ids_in(deliveries)} AND substr(headers, 1, {len(self._token)}) = '{self._token}' "
-            f"AND delivered_at <= {self._lease_mark(connection, slack=1)}"
+            f"AND delivered_at <= {self._lease_mark(slack=1)}"
         )
 
     def _wait(self, timeout: float) -> None:
@@ -127,35 +127,25 @@ class SqlReceiver(PollingReceiver):
             super()._wait(timeout)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
-        def delete(connection: Connection) -> None:
-            ours = self._ours(connection, deliveries)
-            self._execute(connection, f"DELETE FROM {self._table} WHERE {ours}")
-
-        def keep(connection: Connection) -> None:
-            self._execute(
-                connection,
+        if self._options.keep_handled:
+            self._database.run(
                 f"UPDATE {self._table} SET queue_name = ?, headers = {self._without_token}, "
                 f"available_at = {self._dialect.this_second}, delivered_at = NULL "
-                f"WHERE {self._ours(connection, deliveries)}",
+                f"WHERE {self._ours(deliveries)}",
                 handled_queue(self.queue),
             )
-
-        self._database.write(keep if self._options.keep_handled else delete)
+        else:
+            self._database.run(f"DELETE FROM {self._table} WHERE {self._ours(deliveries)}")
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
-        def release(connection: Connection) -> None:
-            self._execute(
-                connection,
-                f"UPDATE {self._table} SET delivered_at = NULL, headers = {self._without_token} "
-                f"WHERE {self._ours(connection, deliveries)}",
-            )
-            self._transport.notify(connection, [self.queue])
-
-        self._database.write(release)
+        self._database.run(
+            f"UPDATE {self._table} SET delivered_at = NULL, headers = {self._without_token} "
+            f"WHERE {self._ours(deliveries)} {self._transport.notifying}"
+        )
 
     def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         def renew(connection: Connection) -> set[int]:
-            ours, mark = self._ours(connection, deliveries), self._lease_mark(connection)
+            ours, mark = self._ours(deliveries), self._lease_mark()
             self._execute(
                 connection, f"UPDATE {self._table} SET delivered_at = {mark} WHERE {ours}"
             )
@@ -172,7 +162,7 @@ class SqlReceiver(PollingReceiver):
             stored = self._execute(
                 connection,
                 f"SELECT {self._dialect.as_bytes('headers')} FROM {self._table} "
-                f"WHERE {self._ours(connection, [delivery])} {self._dialect.skip_locked}",
+                f"WHERE {self._ours([delivery])} {self._dialect.skip_locked}",
             ).scalar()
             if stored is not None:
                 self._rewrite_claim(connection, delivery, stored, **crashes)

@@ -28,4 +28,4 @@ def read_headers(text: bytes) -> Headers:
 
 
 def ids_in(deliveries: Iterable[Delivery]) -> str:
-    return f"id IN ({','.join(str(int(delivery.receipt)) for delivery in deliveries)})"
+    return f"id IN ({','.join([f'{delivery.receipt:d}' for delivery in deliveries])})"

@@ -19,6 +19,7 @@ from sqlalchemy.dialects import mysql
 
 from bridge.errors import ConfigError
 from bridge.text import suggest
+from bridge.transports.sql.database import Database
 
 MYSQL_TABLE: dict[str, Any] = {
     "mysql_engine": "InnoDB",
@@ -48,6 +49,8 @@ def messages_table(qualified_name: str) -> Table:
         Column("delivered_at", PRECISE_TIME),
         Index(f"{name}_next", "queue_name", "available_at", "id"),
         sqlite_autoincrement=True,
+        # With room on its page for the claimed version of a row, no index needs a new entry.
+        postgresql_with={"fillfactor": 45},
         **MYSQL_TABLE,
     )
 
@@ -88,10 +91,16 @@ class Traits(NamedTuple):
     max_statement_bytes: int | None = None
 
     @classmethod
-    def of(cls, connection: Connection, table: Table) -> "Traits":
-        if connection.dialect.name == "sqlite":
+    def of(cls, database: Database, table: Table) -> "Traits":
+        if database.dialect.name == "sqlite":
             # Its times are text, and its clock is cut to the millisecond.
             return cls(rounding=0.001)
+        # Fails as every other statement does if the table is missing.
+        database.run(f"SELECT id FROM {database.quote(table)} WHERE 1 = 0")
+        return database.read(lambda connection: cls._inspect(connection, table))
+
+    @classmethod
+    def _inspect(cls, connection: Connection, table: Table) -> "Traits":
         columns = inspect(connection).get_columns(table.name, table.schema)
         due = next(column["type"] for column in columns if column["name"] == "available_at")
         if connection.dialect.name == "postgresql":

@@ -1,11 +1,11 @@
 """Sending to, counting and listing queues in a table."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-from sqlalchemy import Connection, Table, delete, inspect
+from sqlalchemy import Connection, Table
 
 from bridge.errors import ConfigError, MessageRejected
 from bridge.routing.topics import Binding
@@ -13,6 +13,7 @@ from bridge.text import suggest
 from bridge.transports.base import Counts, Delivery, Packet, Receiver, TransportContext
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import SqlOptions, split_query
+from bridge.transports.sql.bindings import BindingRows
 from bridge.transports.sql.database import Database
 from bridge.transports.sql.receiver import SqlReceiver
 from bridge.transports.sql.rows import ids_in, read_row
@@ -36,28 +37,20 @@ class SqlTransport(ListingTransport):
             address += f"?table_name={self.options.table_name}"
         super().__init__(address, Topology.of(self.options, "default"))
         self._messages = messages_table(self.options.table_name)
-        self._binding_rows = bindings_table(self._messages)
+        self._bindings = bindings_table(self._messages)
+        self._binding_rows = BindingRows(self.database, self._bindings, self.topology.exchange)
         self.table = self.database.quote(self._messages)
-        self._traits: Traits | None = None
+        #: Ends a statement that makes rows ready. Without it, PHP's workers can sleep for a minute.
+        self.notifying = self.database.dialect.notifying(self.options.table_name)
 
-    def traits(self, connection: Connection) -> Traits:
-        if self._traits is None:
-            # Fails as every other statement does if the table is missing.
-            self.database.execute(connection, f"SELECT id FROM {self.table} WHERE 1 = 0")
-            self._traits = Traits.of(connection, self._messages)
-        return self._traits
-
-    def send(self, packets: Sequence[Packet]) -> list[Packet]:
-        self.ensure_setup()
-        return self.database.write(partial(self._route_and_insert, packets))
+    @cached_property
+    def traits(self) -> Traits:
+        return Traits.of(self.database, self._messages)
 
     def send_within(self, connection: Connection, packets: Sequence[Packet]) -> list[Packet]:
         """Like `send`, but in the caller's transaction, which decides whether they count."""
         if self.database.dialect.name != "sqlite":
             self.ensure_setup()
-        elif not self._is_set_up:
-            # The caller may hold SQLite's only write lock, and may yet roll our tables back.
-            self.database.within(connection, self._set_up_within)
         return self.database.within(connection, partial(self._route_and_insert, packets))
 
     def receiver(self, queue: str) -> Receiver:
@@ -100,90 +93,81 @@ class SqlTransport(ListingTransport):
 
     @property
     def tables(self) -> list[Table]:
-        return [self._messages, self._binding_rows] if self.topology.exchange else [self._messages]
+        return [self._messages, self._bindings] if self.topology.exchange else [self._messages]
 
     def _create(self) -> None:
         self.database.create(self.tables)
 
-    def _set_up_within(self, connection: Connection) -> None:
-        for table in self.tables:
-            if not inspect(connection).has_table(table.name, table.schema):
-                table.create(connection)
-        if self.topology.bindings:
-            self._insert_bindings(self.topology.bindings, connection)
-
     def _route_and_insert(self, packets: Sequence[Packet], connection: Connection) -> list[Packet]:
-        placements, unrouted = self.place(packets, partial(self._select_bindings, connection))
-        self._insert(placements, connection)
+        run, rows = self.database.run_on(connection), self._binding_rows
+        if not self._is_set_up:
+            # The caller may hold SQLite's only write lock, and may yet roll our tables back.
+            for statement in self._definitions:
+                run(statement)
+            if self.topology.bindings:
+                rows.add(run, self.topology.bindings)
+        placements, unrouted = self.place(
+            packets, partial(rows.version, run), partial(rows.read, run)
+        )
+        for insert in self._inserts(placements):
+            run(*insert)
         return unrouted
 
-    def _store(self, placements: Sequence[Placement]) -> None:
-        self.database.write(partial(self._insert, placements))
+    @cached_property
+    def _definitions(self) -> list[str]:
+        return [statement for it in self.tables for statement in self.database.definition(it)]
 
-    def _insert(self, placements: Sequence[Placement], connection: Connection) -> None:
-        dialect, traits = self.database.dialect, self.traits(connection)
+    def _store(self, placements: Sequence[Placement]) -> None:
+        database, inserts = self.database, list(self._inserts(placements))
+        if len(inserts) == 1:
+            database.run(*inserts[0])
+        else:
+            database.write(lambda it: [database.execute(it, *insert) for insert in inserts])
+
+    def _inserts(self, placements: Sequence[Placement]) -> Iterator[list[str]]:
+        """Each is a statement, followed by its parameters."""
+        dialect, traits = self.database.dialect, self.traits
         now = dialect.this_second
         rows: list[str] = []
         values: list[str] = []
         size = 0
         for queue, packet in placements:
             body, headers = as_text(packet.body, packet.headers, traits.encoding)
-            header_text = to_json(headers)
+            header_text = to_json(headers).decode()
             if len(packet.body) > _BYTES_PER_STATEMENT / 4:
                 _require_fit(traits, body + header_text)
-            if len(rows) == _ROWS_PER_STATEMENT or size + len(body) > _BYTES_PER_STATEMENT:
-                self._insert_rows(connection, rows, values)
+            if rows and (
+                len(rows) == _ROWS_PER_STATEMENT or size + len(body) > _BYTES_PER_STATEMENT
+            ):
+                yield [self._insert_of(rows), *values]
                 rows, values, size = [], [], 0
             due = dialect.clock(packet.delay / 1000 + traits.rounding) if packet.delay else now
             rows.append(f"(?, ?, ?, {now}, {due})")
             values += (body, header_text, queue)
             size += len(body) + len(header_text)
-        self._insert_rows(connection, rows, values)
-        self.notify(connection, {queue for queue, _ in placements})
-
-    def _insert_rows(self, connection: Connection, rows: list[str], values: list[str]) -> None:
         if rows:
-            target = f"{self.table} (body, headers, queue_name, created_at, available_at)"
-            self.database.execute(
-                connection, f"INSERT INTO {target} VALUES {', '.join(rows)}", *values
-            )
+            yield [self._insert_of(rows), *values]
 
-    def notify(self, connection: Connection, queues: Iterable[str]) -> None:
-        """Wake idle workers, PHP's included: without this they can sleep for a minute."""
-        if self.database.dialect.name == "postgresql":
-            for queue in queues:
-                self.database.execute(
-                    connection, "SELECT pg_notify(?, ?)", self.options.table_name, queue
-                )
+    def _insert_of(self, rows: list[str]) -> str:
+        target = f"{self.table} (body, headers, queue_name, created_at, available_at)"
+        return f"INSERT INTO {target} VALUES {', '.join(rows)} {self.notifying}"
+
+    def _bindings_version(self) -> object:
+        return self._binding_rows.version(self.database.run)
 
     def _read_bindings(self) -> list[Binding]:
-        return self.database.read(self._select_bindings)
-
-    def _select_bindings(self, connection: Connection) -> list[Binding]:
-        table = self.database.quote(self._binding_rows)
-        statement = f"SELECT queue_name, binding_key FROM {table} WHERE exchange = ?"
-        rows = self.database.execute(connection, statement, self.topology.exchange)
-        return [(queue, key) for queue, key in rows.all()]
+        return self._binding_rows.read(self.database.run)
 
     def _bind(self, bindings: Collection[Binding]) -> None:
-        if missing := set(bindings).difference(self._read_bindings()):
-            self.database.write(partial(self._insert_bindings, missing))
-
-    def _insert_bindings(self, bindings: Collection[Binding], connection: Connection) -> None:
-        statement = self.database.dialect.insert_if_absent(self._binding_rows)
-        connection.execute(statement, [self._binding_row(binding) for binding in sorted(bindings)])
+        if set(bindings).difference(self._read_bindings()):
+            self.database.write(
+                lambda it: self._binding_rows.add(self.database.run_on(it), bindings)
+            )
 
     def _unbind(self, bindings: Collection[Binding]) -> None:
-        def unbind(connection: Connection) -> None:
-            for binding in bindings:
-                row = self._binding_row(binding)
-                connection.execute(delete(self._binding_rows).filter_by(**row))
-
-        self.database.write(unbind)
-
-    def _binding_row(self, binding: Binding) -> dict[str, Any]:
-        queue, key = binding
-        return {"exchange": self.topology.exchange, "queue_name": queue, "binding_key": key}
+        self.database.write(
+            lambda it: self._binding_rows.remove(self.database.run_on(it), bindings)
+        )
 
     def _list(self, queue: str) -> Iterator[Delivery]:
         if not self.database.has(self._messages):
@@ -202,8 +186,7 @@ class SqlTransport(ListingTransport):
                 yield delivery
 
     def _remove(self, deliveries: Sequence[Delivery]) -> None:
-        statement = f"DELETE FROM {self.table} WHERE {ids_in(deliveries)}"
-        self.database.write(lambda connection: self.database.execute(connection, statement))
+        self.database.run(f"DELETE FROM {self.table} WHERE {ids_in(deliveries)}")
 
     def _fetch(self, statement: str, *parameters: Any) -> list[Any]:
         def fetch(connection: Connection) -> list[Any]:
