@@ -1,6 +1,7 @@
 """A message together with what is known about it."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 Stamp = TypeVar("Stamp")
@@ -18,13 +19,9 @@ class Envelope:
         self._message = message
         self._stamps = tuple(stamps)
 
-    @property
-    def message(self) -> Any:
-        return self._message
-
-    @property
-    def stamps(self) -> tuple[object, ...]:
-        return self._stamps
+    # Read-only, and faster than a property that is written in Python.
+    message: Any = property(attrgetter("_message"))
+    stamps: tuple[object, ...] = property(attrgetter("_stamps"))  # type: ignore[assignment]
 
     def with_stamps(self, *stamps: object) -> "Envelope":
         stamped = _new(Envelope)  # Half the time of calling the class.

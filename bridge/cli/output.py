@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Annotated, Any
 
 import typer
@@ -28,6 +28,9 @@ def print_json(data: object) -> None:
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """A cell that is a list takes a line for each item."""
+    if not sys.stdout.isatty():
+        _print_plain(title, columns, rows)
+        return
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
@@ -42,11 +45,17 @@ def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[obje
     )
     for row in rows:
         table.add_row(*(Text(_cell(value)) for value in row))
-    # In a pipe nothing is folded, so that grep finds whole values.
-    console = Console(width=None if sys.stdout.isatty() else 10_000)
-    with console.capture() as capture:
-        console.print(table)
-    print("\n".join(line.rstrip() for line in capture.get().splitlines()))
+    Console().print(table)
+
+
+def _print_plain(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """For a pipe: nothing is folded, so that grep finds whole values. It is much faster too."""
+    lines = [tuple(columns)]
+    for row in rows:
+        lines += zip_longest(*(_cell(value).split("\n") for value in row), fillvalue="")
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    table = ("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    print(*[printable(title)] * bool(title), *table, "", sep="\n")
 
 
 def print_messages(

@@ -21,7 +21,7 @@ Step = Callable[..., Row]
 
 # Bad values, failed checks and errors that triggers raise, which drivers file under other kinds.
 _MYSQL_ROW_ERRORS = (1265, 1292, 1364, 1366, 1644, 3819, 4025)
-_POSTGRES_ROW_ERRORS = ("P0", "54")
+_POSTGRES_ROW_ERRORS = ("21", "P0", "54")
 
 
 class ChunkStore:

@@ -1,9 +1,9 @@
 """The built-in writer: a bulk upsert into one table."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from operator import itemgetter
 from typing import Any, Protocol
 
@@ -15,6 +15,8 @@ from bridge.text import printable
 from bridge.transports.sql.database import Database
 
 logger = logging.getLogger(__name__)
+
+_MAX_PARAMETERS = 10_000
 
 
 class Writer(Protocol):
@@ -67,10 +69,15 @@ class TableWriter:
         marks = ", ".join([dialect.placeholder] * len(columns))
         values = [self._bound(name, map(itemgetter(name), rows), connection) for name in columns]
         names = ", ".join(map(quote, columns))
-        connection.exec_driver_sql(
-            f"INSERT INTO {table} ({names}) VALUES ({marks}) {on_conflict}",
-            list(zip(*values, strict=True)),
-        )
+        bound, opening = list(zip(*values, strict=True)), f"INSERT INTO {table} ({names}) VALUES"
+        if dialect.name != "postgresql":
+            connection.exec_driver_sql(f"{opening} ({marks}) {on_conflict}", bound)
+            return
+        # psycopg would send a statement for each row. One for many takes half the time.
+        keys = [str([row[name] for name in self._key]) for row in rows]
+        for part in _runs_of_distinct_keys(bound, keys, _MAX_PARAMETERS // len(columns)):
+            statement = f"{opening} {', '.join([f'({marks})'] * len(part))} {on_conflict}"
+            connection.exec_driver_sql(statement, tuple(chain.from_iterable(part)))
 
     def _update_or_insert(
         self, columns: list[str], rows: list[Row], connection: Connection
@@ -104,6 +111,17 @@ def prepare_for_import(table: Table) -> Table:
         if isinstance(column.type, JSON):
             column.type.none_as_null = True
     return table
+
+
+def _runs_of_distinct_keys(rows: list[Any], keys: list[str], most: int) -> Iterator[list[Any]]:
+    """One statement may not write a row twice."""
+    run: dict[str, Any] = {}
+    for key, row in zip(keys, rows, strict=True):
+        if key in run or len(run) == most:
+            yield list(run.values())
+            run = {}
+        run[key] = row
+    yield list(run.values())
 
 
 def _is_unique(index: Any) -> bool:

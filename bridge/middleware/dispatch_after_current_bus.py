@@ -3,7 +3,7 @@ from contextvars import ContextVar
 
 from bridge.envelope import Envelope
 from bridge.errors import HandlerFailed
-from bridge.middleware.base import CallNext
+from bridge.middleware.base import CallNext, Link
 from bridge.routing.outgoing import current_transaction
 from bridge.stamps import DispatchAfterCurrentBusStamp, HandledStamp
 from bridge.text import qualified_name
@@ -21,31 +21,34 @@ class Deferred(list[tuple[Envelope, CallNext]]):
 deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
 
 
-class DispatchAfterCurrentBusMiddleware:
+class DispatchAfterCurrentBusMiddleware(Link):
     def __init__(self, is_only_sent: Callable[[Envelope], bool]) -> None:
         self._is_only_sent = is_only_sent
 
-    def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
-        waiting = deferred.get()
-        if waiting is not None and waiting.is_open:
-            return self._dispatch_nested(envelope, call_next, waiting)
-        waiting = Deferred()
-        waiting.is_open = True
-        deferred.set(waiting)  # Once it is closed it counts as none, so it needs no reset.
-        try:
+    def before(self, call_next: CallNext) -> CallNext:
+        def dispatch(envelope: Envelope) -> Envelope:
+            waiting = deferred.get()
+            if waiting is not None and waiting.is_open:
+                return self._dispatch_nested(envelope, call_next, waiting)
+            waiting = Deferred()
+            waiting.is_open = True
+            deferred.set(waiting)  # Once it is closed it counts as none, so it needs no reset.
             try:
-                handled = call_next(envelope)
-            except HandlerFailed as failure:
-                # Handlers that succeeded will not run again, so what they deferred must go now.
-                if failure.envelope.last(HandledStamp):
-                    _dispatch_all(waiting, envelope, failure.errors)
-                raise
-            if waiting:
-                _dispatch_all(waiting, envelope, {})
-            return handled
-        finally:
-            waiting.is_open = False
-            waiting.clear()
+                try:
+                    handled = call_next(envelope)
+                except HandlerFailed as failure:
+                    # Handlers that succeeded will not run again, so what they deferred must go now.
+                    if failure.envelope.last(HandledStamp):
+                        _dispatch_all(waiting, envelope, failure.errors)
+                    raise
+                if waiting:
+                    _dispatch_all(waiting, envelope, {})
+                return handled
+            finally:
+                waiting.is_open = False
+                waiting.clear()
+
+        return dispatch
 
     def _dispatch_nested(
         self, envelope: Envelope, call_next: CallNext, waiting: Deferred

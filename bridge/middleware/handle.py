@@ -10,7 +10,7 @@ from bridge.envelope import Batch, Envelope
 from bridge.errors import HandlerFailed, NoHandlerForMessage
 from bridge.handlers.discovery import Handler
 from bridge.handlers.registry import HandlerRegistry
-from bridge.middleware.base import CallNext
+from bridge.middleware.base import CallNext, Link
 from bridge.middleware.dispatch_after_current_bus import Deferred, deferred
 from bridge.stamps import HandledStamp, QueryStamp, ReceivedStamp, TimeLimitStamp
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 Suppliers = Mapping[Any, Callable[[Envelope], Any]]
 
 
-class HandleMiddleware:
+class HandleMiddleware(Link):
     """Runs every handler of a message, even after one has raised."""
 
     def __init__(
@@ -36,32 +36,35 @@ class HandleMiddleware:
         self._allow_no_handlers = allow_no_handlers
         self._reported_unhandled: set[str] = set()
 
-    def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
-        handlers = self._handlers.due(envelope)
-        if len(handlers) != 1:
-            self._check_number(envelope, handlers)
-        errors: dict[str, Exception] = {}
-        outer = deferred.get()
-        if outer is not None and not outer.is_open:
-            outer = None
-        for handler in handlers:
-            own = Deferred()
-            own.is_open = True
-            token = deferred.set(own if outer is not None else None)
-            try:
-                result = self._call(handler, envelope)
-            except Exception as error:
-                errors[handler.name] = error
-            else:
-                envelope = envelope.with_stamps(HandledStamp(handler.name, result))
-                if own and outer is not None:
-                    outer += own
-            finally:
-                own.is_open = False
-                deferred.reset(token)
-        if errors:
-            raise HandlerFailed(envelope, errors) from next(iter(errors.values()))
-        return call_next(envelope)
+    def before(self, call_next: CallNext) -> CallNext:
+        def handle(envelope: Envelope) -> Envelope:
+            handlers = self._handlers.due(envelope)
+            if len(handlers) != 1:
+                self._check_number(envelope, handlers)
+            errors: dict[str, Exception] = {}
+            outer = deferred.get()
+            if outer is not None and not outer.is_open:
+                outer = None
+            for handler in handlers:
+                own = Deferred()
+                own.is_open = True
+                token = deferred.set(own if outer is not None else None)
+                try:
+                    result = self._call(handler, envelope)
+                except Exception as error:
+                    errors[handler.name] = error
+                else:
+                    envelope = envelope.with_stamps(HandledStamp(handler.name, result))
+                    if own and outer is not None:
+                        outer += own
+                finally:
+                    own.is_open = False
+                    deferred.reset(token)
+            if errors:
+                raise HandlerFailed(envelope, errors) from next(iter(errors.values()))
+            return call_next(envelope)
+
+        return handle
 
     def _call(self, handler: Handler, envelope: Envelope) -> Any:
         subject, function, options = envelope.message, handler.function, handler.options

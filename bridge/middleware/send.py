@@ -5,7 +5,7 @@ from bridge.envelope import Envelope
 from bridge.errors import ConfigError, NoSenderForMessage
 from bridge.handlers.registry import HandlerRegistry
 from bridge.messages import name_of
-from bridge.middleware.base import CallNext
+from bridge.middleware.base import CallNext, Link
 from bridge.routing.outgoing import Outgoing, current_transaction
 from bridge.routing.router import Router
 from bridge.routing.sender import Sender, new_message_id
@@ -32,7 +32,7 @@ class _Way(NamedTuple):
     stamps: tuple[SentStamp, ...]
 
 
-class SendMiddleware:
+class SendMiddleware(Link):
     """Sends a routed message to its transports. It is then handled where it is consumed."""
 
     def __init__(
@@ -48,18 +48,21 @@ class SendMiddleware:
         self._allow_no_senders = allow_no_senders
         self._ways: dict[type, _Way | None] = {}
 
-    def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
-        way = self._way_of(envelope)
-        if way is None:
-            return call_next(envelope)
-        if envelope.last(MessageIdStamp) is None:
-            envelope = envelope.with_stamps(MessageIdStamp(new_message_id()))
-        if way.senders:
-            self._send(envelope, way.senders)
-        sent = envelope.with_stamps(*way.stamps)
-        for name in way.sync_names:
-            sent = call_next(sent.with_stamps(ReceivedStamp(name, name, {})))
-        return sent
+    def before(self, call_next: CallNext) -> CallNext:
+        def send(envelope: Envelope) -> Envelope:
+            way = self._way_of(envelope)
+            if way is None:
+                return call_next(envelope)
+            if envelope.last(MessageIdStamp) is None:
+                envelope = envelope.with_stamps(MessageIdStamp(new_message_id()))
+            if way.senders:
+                self._send(envelope, way.senders)
+            sent = envelope.with_stamps(*way.stamps)
+            for name in way.sync_names:
+                sent = call_next(sent.with_stamps(ReceivedStamp(name, name, {})))
+            return sent
+
+        return send
 
     def is_only_sent(self, envelope: Envelope) -> bool:
         way = self._way_of(envelope)

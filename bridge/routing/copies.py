@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Collection
 from datetime import UTC, datetime
+from functools import lru_cache
 
 from bridge import headers as names
 from bridge.headers import Headers
@@ -61,7 +62,7 @@ def parked_copy(
     if isinstance(message, Packet) and message.delay:
         headers[names.DUE_AT] = str(time.time_ns() // 1_000_000 + message.delay + 1)
     if error.__traceback__:
-        trace = redact("".join(traceback.format_exception(error))[-_MAX_TRACEBACK:])
+        trace = redact(_traceback_of(error)[-_MAX_TRACEBACK:])
         headers[names.TRACEBACK] = trace.encode(errors="backslashreplace").decode()
     return Packet(message.body, headers, queue=destination)
 
@@ -109,6 +110,22 @@ def _after_failure(original: Headers, error: BaseException, handled: Collection[
     if handled:
         headers[names.HANDLED] = names.write_list(*sorted(handled_by(headers).union(handled)))
     return headers
+
+
+def _traceback_of(error: BaseException) -> str:
+    """Failures come in thousands from one line, and formatting is most of what parking costs."""
+    if error.__cause__ or error.__context__ or isinstance(error, BaseExceptionGroup):
+        return "".join(traceback.format_exception(error))
+    frames = tuple(
+        (frame.f_code.co_filename, line, frame.f_code.co_name, None)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    )
+    return _stack_of(frames) + "".join(traceback.format_exception_only(error))
+
+
+@lru_cache(maxsize=64)
+def _stack_of(frames: tuple[tuple[str, int, str, None], ...]) -> str:
+    return "".join(["Traceback (most recent call last):\n", *traceback.format_list(frames)])
 
 
 def _without_failure(headers: Headers) -> Headers:
