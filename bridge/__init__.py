@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bridge.bus import MessageBus
+    from bridge.correlation import correlated
     from bridge.envelope import Envelope
     from bridge.errors import (
         BridgeError,
@@ -44,10 +45,11 @@ __all__ = [
     "TransportError",
     "UnrecoverableError",
     "UnsupportedMessage",
+    "correlated",
     "handler",
 ]
 
-_LIGHTEST_FIRST = ("errors", "messages", "envelope", "handlers", "bus", "messenger")
+_LIGHTEST_FIRST = ("errors", "messages", "envelope", "correlation", "handlers", "bus", "messenger")
 
 
 def __getattr__(name: str) -> Any:

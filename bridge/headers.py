@@ -14,6 +14,8 @@ CONTENT_TYPE = "Content-Type"
 
 OWN_PREFIX = "X-Bridge-"
 MESSAGE_ID = "X-Bridge-Id"
+CORRELATION_ID = "X-Bridge-Correlation-Id"
+CAUSATION_ID = "X-Bridge-Causation-Id"
 ROUTING_KEY = "X-Bridge-Routing-Key"
 PRIORITY = "X-Bridge-Priority"
 HANDLED = "X-Bridge-Handled"

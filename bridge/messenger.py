@@ -24,7 +24,8 @@ from bridge.middleware.routing_key import RoutingKeyMiddleware
 from bridge.routing.resolvers import AppIdRoutingKeyResolver
 from bridge.serializer import BridgeSerializer, MessageCatalog, SymfonySerializer
 from bridge.serializer.formats import BRIDGE_FORMAT, SYMFONY_FORMAT
-from bridge.transports.base import Transport
+from bridge.transports.base import Transport, TransportContext
+from bridge.transports.factory import create_transport
 from bridge.transports.in_memory import SyncTransport
 from bridge.worker.events import Listener, subscriptions_of
 from bridge.worker.failures import Failures
@@ -65,9 +66,12 @@ class Messenger:
         }
         resolver = getattr(self.services.get(ROUTING_KEY_MIDDLEWARE), "resolver", None)
         self.sources = TransportBuilder(
-            settings, self.services, resolver or self.services.get(_RESOLVER)
+            settings,
+            self.services,
+            resolver or self.services.get(_RESOLVER),
+            self._create_transport,
         ).build()
-        self.failures = Failures(self.sources)
+        self.failures = Failures(self.sources, self.catalog)
         self._publishing = publish.build(self.sources) if publish else None
 
         senders = {name: source.sender for name, source in self.sources.items()}
@@ -213,6 +217,11 @@ class Messenger:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _create_transport(
+        self, dsn: str, options: Mapping[str, Any], context: TransportContext
+    ) -> Transport:
+        return create_transport(dsn, options, context)
 
     def _offer_built_in_services(self) -> None:
         config, services = self.settings.messenger, self.services

@@ -82,6 +82,16 @@ class MessageIdStamp:
     message_id: str
 
 
+@dataclass(unsafe_hash=True, slots=True)
+class CorrelationStamp:
+    """Ties together the messages that followed from one. It is passed on by itself."""
+
+    #: The id of the first message in the chain, unless you gave another.
+    correlation_id: str
+    #: The id of the message whose handler sent this one.
+    causation_id: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class BusNameStamp:
     bus_name: str

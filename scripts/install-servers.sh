@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Installs the servers and the Symfony peer that the tests start. For Debian 12, as root.
+# Installs the servers, the Symfony peer, the browser and the parser that the tests start.
+# For Debian 12, as root.
 # The tests run their own copies on loopback, so no system service needs to be running.
 set -euo pipefail
 
 prefix=${MESSENGER_SERVERS:-/opt/messenger-servers}
 
 packages=(
-    beanstalkd mariadb-server postgresql rabbitmq-server redis-server
+    beanstalkd chromium fonts-dejavu-core mariadb-server postgresql rabbitmq-server redis-server
     php-{cli,amqp,redis,sqlite3,pgsql,mysql,doctrine-dbal}
     php-symfony-{,amqp-,redis-,doctrine-,beanstalkd-}messenger
     php-symfony-{serializer,property-access,property-info,event-dispatcher,error-handler}
@@ -32,3 +33,8 @@ from_conda_forge rabbitmq4 rabbitmq-server 'rabbitmq-server>=4'
 from_conda_forge opensearch opensearch opensearch
 # It runs as another user, who could not create this.
 mkdir -p "$prefix"/opensearch/libexec/opensearch/{plugins,extensions}
+
+if [[ ! -d $prefix/asyncapi/node_modules/@asyncapi/parser ]]; then
+    command -v npm >/dev/null || apt-get install -y -qq --no-install-recommends npm
+    npm install --silent --prefix "$prefix/asyncapi" @asyncapi/parser@3
+fi

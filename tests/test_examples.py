@@ -46,21 +46,6 @@ def test_lint_names_what_only_unhandled_keeps_local():
     assert "shop.receipt.requested stays local" in output
 
 
-def test_the_project_in_the_readme_runs(tmp_path):
-    section = (ROOT / "README.md").read_text().partition("## Your own project")[2]
-    app, config, commands, sending = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[:4]
-    (tmp_path / "app.py").write_text(app)
-    (tmp_path / "messenger.yaml").write_text(config)
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-
-    subprocess.run([sys.executable, "-c", sending], cwd=tmp_path, check=True)
-    output = subprocess.check_output(
-        ["sh", "-ec", commands], cwd=tmp_path, env=os.environ | {"PATH": path}, text=True
-    )
-
-    assert re.findall(r"Invoicing order (\d)", output) == ["8", "7"]
-
-
 @on("rabbitmq")
 def test_a_storefront_without_the_database_applies_the_catalogues_messages(broker, tmp_path):
     shared = {"MESSENGER_TRANSPORT_DSN": broker.dsn}

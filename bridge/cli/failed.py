@@ -55,7 +55,7 @@ def show(
 ) -> None:
     """List parked messages, or show some in full."""
     messenger = session_of(context).messenger
-    selection = _selection(messenger, ids, transport, name, error)
+    selection = messenger.failures.select(ids or (), transport, name, error)
     with closing(messenger.failures.find(selection)) as found:
         messages = (it.as_dict(messenger.catalog.classes) for it in _requiring(ids, found))
         if stats:
@@ -89,7 +89,7 @@ def retry(
 ) -> None:
     """Return parked messages to the queue that failed them. With no ids, it asks about each."""
     messenger = session_of(context).messenger
-    selection = _selection(messenger, ids, transport, name, error)
+    selection = messenger.failures.select(ids or (), transport, name, error)
     if dry_run:
         _preview(messenger, selection, "retried")
         return
@@ -114,7 +114,7 @@ def remove(
     messenger = session_of(context).messenger
     if not (ids or everything or name or error):
         raise ConfigError("Give the ids to remove, a filter, or --all.")
-    selection = _selection(messenger, ids, transport, name, error)
+    selection = messenger.failures.select(ids or (), transport, name, error)
     if dry_run:
         _preview(messenger, selection, "removed")
         return
@@ -129,25 +129,6 @@ def remove(
 
     outcomes = messenger.failures.remove(selection, approve if ask or show_messages else None, rate)
     _report(outcomes, None if ask else ids, "Removed")
-
-
-def _selection(
-    messenger: "Messenger",
-    ids: list[str] | None,
-    transport: str | None,
-    name: str | None,
-    error: str | None,
-) -> "Selection":
-    from fnmatch import fnmatchcase
-
-    from bridge.worker.failures import Selection
-
-    names = []
-    if name:
-        # On the wire, the message may go by an alias or by its PHP class.
-        classes = messenger.catalog.classes.items()
-        names = [name, *(known for known, it in classes if fnmatchcase(it.message_name, name))]
-    return Selection(frozenset(ids or ()), transport, names, error)
 
 
 def _asking(verb: str) -> Callable[["StoredMessage"], bool]:

@@ -1,4 +1,4 @@
-"""Commands that look, and change nothing."""
+"""Commands that show what is configured, and what is queued."""
 
 from itertools import islice
 from typing import Annotated, Any
@@ -7,8 +7,9 @@ import typer
 from typer import Argument, Option
 
 from bridge.cli.output import Format, FormatOption, print_json, print_messages, print_table
-from bridge.cli.session import session_of
+from bridge.cli.session import session_of, transport_argument
 from bridge.errors import TransportError
+from bridge.extras import needing_extras
 from bridge.text import printable
 
 commands = typer.Typer()
@@ -17,11 +18,11 @@ commands = typer.Typer()
 @commands.command()
 def stats(
     context: typer.Context,
-    transports: Annotated[list[str] | None, Argument(help="By default, all of them.")] = None,
+    transports: Annotated[list[str] | None, transport_argument("By default, all.")] = None,
     output: FormatOption = Format.txt,
 ) -> None:
     """Count the messages in each transport."""
-    from bridge.cli.counting import COLUMNS, count_messages
+    from bridge.inspection.counting import COLUMNS, count_messages
 
     messenger = session_of(context).messenger
     counts: dict[str, dict[str, Any]] = {}
@@ -43,7 +44,7 @@ def stats(
 @commands.command()
 def peek(
     context: typer.Context,
-    transport: Annotated[str, Argument(help="The transport whose queues to list.")],
+    transport: Annotated[str, transport_argument("The transport whose queues to list.")],
     queue: Annotated[str | None, Option(help="Only this queue.")] = None,
     most: Annotated[int, Option("--max", "--limit", min=1, help="At most this many.")] = 50,
     handled: Annotated[bool, Option("--handled", help="What keep_handled has kept.")] = False,
@@ -76,7 +77,7 @@ def debug(
     output: FormatOption = Format.txt,
 ) -> None:
     """Show the buses, handlers, routes, transports and consumers, without connecting."""
-    from bridge.cli.survey import Survey
+    from bridge.inspection.survey import Survey
 
     messenger = session_of(context).messenger
     sections = Survey(messenger).sections(messenger.bus(bus).name if bus else None)
@@ -90,18 +91,19 @@ def debug(
 
 
 @commands.command()
-def lint(context: typer.Context, output: FormatOption = Format.txt) -> None:
-    """Check the configuration and its classes, without connecting."""
-    from bridge.cli.lint import findings_for
+def dashboard(
+    context: typer.Context,
+    host: Annotated[str, Option(help="Any address but loopback needs a token.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 8484,
+    token: Annotated[
+        str | None, Option(envvar="MESSENGER_DASHBOARD_TOKEN", help="What visitors must give.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A name that it is reached by.")
+    ] = None,
+) -> None:
+    """Serve a web page with the queues, the topology and the failed messages."""
+    with needing_extras("The dashboard"):
+        from bridge.dashboard.server import serve
 
-    session = session_of(context)
-    findings = list(findings_for(session.messenger))
-    if output is Format.json:
-        print_json([finding._asdict() for finding in findings])
-    else:
-        for level, text in findings:
-            print(f"{level}: {text}")
-    if any(finding.level == "error" for finding in findings):
-        raise typer.Exit(2)
-    if output is Format.txt:
-        print(f"{session.config} is valid.")
+    serve(session_of(context).messenger, host, port, token, allow_host or [])

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from bridge.cli.session import session_of
+from bridge.cli.session import session_of, transport_argument
 from bridge.errors import ConfigError
 from bridge.text import printable, suggest
 
@@ -16,7 +16,7 @@ commands = typer.Typer()
 @commands.command("setup-transports")
 def setup_transports(
     context: typer.Context,
-    transports: Annotated[list[str] | None, Argument(help="By default, all of them.")] = None,
+    transports: Annotated[list[str] | None, transport_argument("By default, all.")] = None,
     prune: Annotated[
         bool, Option("--prune", help="Remove the bindings that a queue no longer declares.")
     ] = False,
@@ -43,7 +43,7 @@ def dispatch(
 ) -> None:
     """Dispatch one message."""
     from bridge import stamps
-    from bridge.cli.survey import Survey
+    from bridge.inspection.survey import Survey
     from bridge.serializer.formats import SYMFONY_FORMAT
 
     messenger = session_of(context).messenger

@@ -3,30 +3,44 @@
 import gc
 import logging
 import sys
+from collections.abc import Callable, Sequence
+from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
 from bridge.errors import ConfigError
-from bridge.text import redact
 
 if TYPE_CHECKING:
     from bridge.messenger import Messenger
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record))
+class LogFormat(StrEnum):
+    txt = "txt"
+    json = "json"
+
+
+class Host(NamedTuple):
+    """A framework that runs our commands, with a messenger that it builds itself."""
+
+    get_messenger: Callable[[], "Messenger"]
+    #: What stands for `messenger` on a command line.
+    command: Sequence[str]
 
 
 class Session:
-    def __init__(self, config: Path, verbose: bool) -> None:
+    def __init__(
+        self, config: Path, verbose: bool, log_format: LogFormat, host: Host | None
+    ) -> None:
+        from bridge.logs import JsonFormatter, TextFormatter
+
         self.config = config
-        self._verbose = verbose
+        self.host = host
+        self._options = [f"--log-format={log_format}", *(["-v"] if verbose else [])]
         output = logging.StreamHandler()
-        output.setFormatter(_Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+        output.setFormatter(JsonFormatter() if log_format is LogFormat.json else TextFormatter())
         logging.basicConfig(level=logging.INFO, handlers=[output])
         logging.getLogger("bridge").setLevel(logging.DEBUG if verbose else logging.INFO)
         logging.getLogger("watchfiles").setLevel(logging.WARNING)
@@ -35,11 +49,12 @@ class Session:
     def messenger(self) -> "Messenger":
         from bridge.messenger import Messenger
 
-        if not self.config.is_file():
+        if not self.host and not self.config.is_file():
             raise ConfigError(
-                f"There is no file {self.config}. Name yours with -c FILE, or in MESSENGER_CONFIG."
+                f"There is no file {self.config}. Name yours with -c FILE or in MESSENGER_CONFIG, "
+                "or run `messenger init`."
             )
-        messenger = Messenger.from_yaml(self.config)
+        messenger = self.host.get_messenger() if self.host else Messenger.from_yaml(self.config)
         # Messages are short-lived, and come by the thousand. Python's defaults would search for
         # cycles several times in each batch, and among all the modules too.
         gc.freeze()
@@ -50,9 +65,9 @@ class Session:
 
     def command(self, *arguments: object) -> list[str]:
         """The command line of a child process with the same configuration."""
-        options = ["-c", str(self.config.absolute()), *(["-v"] if self._verbose else [])]
         # -P: the project root is importable, as it is for us, but the current directory is not.
-        return [sys.executable, "-P", "-m", "bridge", *options, *map(str, arguments)]
+        plain = [sys.executable, "-P", "-m", "bridge", "-c", str(self.config.absolute())]
+        return [*(self.host.command if self.host else plain), *self._options, *map(str, arguments)]
 
     def close(self) -> None:
         if "messenger" in vars(self):
@@ -62,3 +77,19 @@ class Session:
 def session_of(context: typer.Context) -> Session:
     session: Session = context.obj
     return session
+
+
+def complete_transport(context: typer.Context, incomplete: str) -> list[str]:
+    """For the shell. It reads the file, and imports none of the project's code."""
+    from bridge.config.document import Document
+
+    try:
+        config = context.find_root().params.get("config") or "config/messenger.yaml"
+        names = Document.from_file(Path(config)).data["messenger"]["transports"]
+        return [str(name) for name in names if str(name).startswith(incomplete)]
+    except (ConfigError, LookupError, TypeError):
+        return []
+
+
+def transport_argument(help: str) -> Any:
+    return typer.Argument(help=help, autocompletion=complete_transport)

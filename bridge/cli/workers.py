@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from bridge.cli.session import Session, session_of
+from bridge.cli.metrics import MetricsAddress, counting_in_worker, serving_for_workers
+from bridge.cli.session import Session, session_of, transport_argument
 from bridge.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ HealthDir = Annotated[
 @commands.command()
 def consume(
     context: typer.Context,
-    transports: Annotated[list[str] | None, Argument(help="In order of priority.")] = None,
+    transports: Annotated[list[str] | None, transport_argument("In order of priority.")] = None,
     everything: Annotated[
         bool, Option("--all", help="Every transport with queues, except failure transports.")
     ] = False,
@@ -47,6 +48,8 @@ def consume(
     ] = None,
     bus: Annotated[str | None, Option("--bus", "-b", help="Handle all on this bus.")] = None,
     health_dir: HealthDir = None,
+    metrics: MetricsAddress = None,
+    metrics_slot: Annotated[str | None, Option(hidden=True)] = None,
     reload: Annotated[bool, Option("--reload", help="Restart when the code changes.")] = False,
     no_ack: Annotated[
         bool, Option("--no-ack", help="Run handlers on what is queued, and consume nothing.")
@@ -67,6 +70,7 @@ def consume(
         arguments = [it for it in sys.argv[sys.argv.index("consume") :] if it != "--reload"]
         run_reloading(session.command(*arguments), session.messenger.settings.root)
         return
+    context.with_resource(counting_in_worker(session, metrics, metrics_slot))
     messenger = session.messenger
     if transports and everything:
         raise ConfigError("Name transports or give --all, but not both.")
@@ -96,6 +100,7 @@ def run(
         bool, Option("--cron", help="Start those that have work, and end when it is done.")
     ] = False,
     health_dir: HealthDir = None,
+    metrics: MetricsAddress = None,
 ) -> None:
     """Run the configured consumers, and restart any that exits."""
     from bridge.config.loading import require_known
@@ -108,8 +113,11 @@ def run(
     chosen = [
         require_known("consumer", name, consumers) for name in dict.fromkeys(names or consumers)
     ]
-    children = [child for name in chosen for child in _children(session, name, cron, health_dir)]
+    children = [
+        child for name in chosen for child in _children(session, name, cron, health_dir, metrics)
+    ]
     session.close()
+    context.with_resource(serving_for_workers(session, metrics))
     supervisor = Supervisor(children, health_dir)
     if not cron:
         supervisor.keep_running()
@@ -133,7 +141,9 @@ def stop_workers(context: typer.Context) -> None:
     print(f"Asked the workers that can read {runtime_dir} to stop.")
 
 
-def _children(session: Session, name: str, cron: bool, health_dir: Path | None) -> list["Child"]:
+def _children(
+    session: Session, name: str, cron: bool, health_dir: Path | None, metrics: str | None
+) -> list["Child"]:
     from bridge.worker.supervisor import Child, lock_consumer
 
     messenger = session.messenger
@@ -167,6 +177,7 @@ def _children(session: Session, name: str, cron: bool, health_dir: Path | None) 
     for number in range(1, processes + 1):
         folder = health_dir and health_dir / f"{name}.{number}"
         probes = [f"--health-dir={folder}"] if folder else []
+        probes += [f"--metrics-slot={name.encode().hex()}-{number}"] if metrics else []
         command = session.command("consume", *arguments, *probes, "--", *config.transports)
         children.append(Child(f"{name}.{number}", command, lock, folder))
     return children

@@ -10,6 +10,7 @@ from bridge.config.loading import Settings
 from bridge.config.services import Services
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
+from bridge.extras import needing_extras
 from bridge.handlers.discovery import SESSION_CLASSES, Handler
 from bridge.handlers.registry import HandlerRegistry
 from bridge.middleware.base import Middleware
@@ -77,6 +78,10 @@ class BusBuilder:
                 chosen.append(self._middleware(entry, built_in))
         if defaults.enabled:
             chosen = [*(built_in[n]() for n in _FIRST), *chosen, *(built_in[n]() for n in _LAST)]
+        if self._settings.messenger.tracing:
+            with self._settings.at("tracing"), needing_extras("Tracing"):
+                from bridge.middleware.tracing import TracingMiddleware
+            chosen.insert(0, TracingMiddleware(self._senders, send.transport_names))
         bus.use(chosen)
         with self._settings.at("buses", bus.name):
             for handler in handlers.all:

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from bridge.config.environment import read_environment
+from bridge.config.placeholders import Placeholders
+from bridge.config.schema import ServiceConfig
 from bridge.config.yaml_reader import KeyPath, YamlFile
 from bridge.errors import ConfigError
+from bridge.text import suggest
 from bridge.transports.options import merge
 from bridge.validation import Section
 
@@ -24,19 +27,22 @@ class Import(Section):
 class Document:
     """In `data`, what stood under `framework:` stands at the top."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, variables: Mapping[str, str] | None = None) -> None:
         self.root = root
-        self.environment = read_environment(root)
+        self.environment = read_environment(root, variables or {})
         self.data: dict[str, Any] = {}
         self._places: dict[KeyPath, str] = {}
 
     @classmethod
-    def from_file(cls, path: Path) -> "Document":
+    def from_file(cls, path: Path, variables: Mapping[str, str] | None = None) -> "Document":
+        """`variables` win over those of the environment."""
         folder = path.absolute().parent
         # Symfony keeps the file in config/packages/.
         holder = next((it for it in (folder, folder.parent) if it.name == "config"), None)
         is_under_config = holder is folder or (holder and folder.name == "packages")
-        document = cls((holder.parent if holder and is_under_config else folder).resolve())
+        document = cls(
+            (holder.parent if holder and is_under_config else folder).resolve(), variables
+        )
         document._add_file(path, ())
         if not document.data:
             raise ConfigError("The file is empty. Start it with `messenger:`.", where=str(path))
@@ -47,6 +53,27 @@ class Document:
         document = cls(root.resolve())
         document._add(data, {}, root, ())
         return document
+
+    def replace_service(self, name: str, stand_in: object) -> None:
+        """The stand-in keeps the service's type, so that it is injected in the same places."""
+        services = self.data.get("services") or {}
+        if name not in services:
+            raise ConfigError(f"There is no service '{name}'. {suggest(name, services)}")
+        declared = ServiceConfig.parse(services[name])
+        kind = declared.class_ or (type(stand_in) if declared.factory or declared.alias else name)
+        services[name] = {"class": kind, "factory": lambda: stand_in}
+
+    def do_without_brokers(self) -> None:
+        """For uses that never connect: a DSN whose variable is not set stands for any broker."""
+        messenger, parameters = self.data.get("messenger"), self.data.get("parameters") or {}
+        if not isinstance(messenger, dict) or not isinstance(parameters, Mapping):
+            return
+        placeholders = Placeholders(parameters, self.environment, self.root)
+        transports = messenger.get("transports")
+        if isinstance(transports, dict):
+            for name, entry in transports.items():
+                if isinstance(entry, Mapping) and placeholders.lacks_variable(entry.get("dsn")):
+                    transports[name] = {**entry, "dsn": "in-memory://"}
 
     @contextmanager
     def at(self, *path: str | int) -> Iterator[None]:

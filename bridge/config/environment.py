@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from io import StringIO
 from pathlib import Path
 
@@ -13,17 +14,18 @@ from bridge.errors import ConfigError
 _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 
 
-def read_environment(root: Path) -> dict[str, str]:
+def read_environment(root: Path, overrides: Mapping[str, str]) -> dict[str, str]:
+    given = {**os.environ, **overrides}
     found: dict[str, str] = {}
     for name in (".env", ".env.local"):
-        _read(root / name, found)
-    if app_env := os.environ.get("APP_ENV") or found.get("APP_ENV"):
+        _read(root / name, found, given)
+    if app_env := given.get("APP_ENV") or found.get("APP_ENV"):
         for name in (f".env.{app_env}", f".env.{app_env}.local"):
-            _read(root / name, found)
-    return found | dict(os.environ)
+            _read(root / name, found, given)
+    return found | given
 
 
-def _read(path: Path, found: dict[str, str]) -> None:
+def _read(path: Path, found: dict[str, str], given: dict[str, str]) -> None:
     """`${NAME}` sees the earlier files, and stays as it is between single quotes."""
     try:
         text = path.read_text(encoding="utf-8-sig") if path.is_file() else ""
@@ -35,6 +37,6 @@ def _read(path: Path, found: dict[str, str]) -> None:
             raise ConfigError("Write it as NAME=value.", where=f"{path}:{original.line}")
         if key and value is not None:
             if not _SINGLE_QUOTED.match(original.string):
-                known = found | dict(os.environ)
+                known = found | given
                 value = "".join(part.resolve(known) for part in parse_variables(value))
             found[key] = value

@@ -10,10 +10,10 @@ from bridge.config.placeholders import Placeholders
 from bridge.config.schema import BusConfig, Config, TransportConfig
 from bridge.config.services import mark_references
 from bridge.errors import ConfigError
+from bridge.extras import needing_extras
 from bridge.serializer.formats import IMPLICIT_BUS, SYMFONY_FORMAT
 from bridge.text import suggest
 from bridge.transports.dsn import Dsn
-from bridge.transports.factory import missing_driver
 
 if TYPE_CHECKING:
     from bridge.transports.sql.database import Database
@@ -62,10 +62,8 @@ class Settings:
     def open_database(self, connection: str) -> "Database":
         from bridge.transports.sql.database import Database
 
-        try:
+        with needing_extras("This DSN"):
             return Database(Dsn.parse(self.connection_url(connection)), self.root)
-        except ModuleNotFoundError as error:
-            raise missing_driver(error) from error
 
     def _default_bus(self) -> str:
         name = self.messenger.default_bus

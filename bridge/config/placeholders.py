@@ -50,7 +50,14 @@ class Placeholders:
         try:
             return self._text(value) if isinstance(value, str) else value
         except ConfigError as error:
-            raise ConfigError(error.problem, path=error.path or path) from None
+            raise type(error)(error.problem, path=error.path or path) from None
+
+    def lacks_variable(self, value: Any) -> bool:
+        try:
+            self.resolve(value)
+        except ConfigError as error:
+            return isinstance(error, _Unset)
+        return False
 
     def parameter(self, name: str) -> Any:
         if name not in self._parameters:

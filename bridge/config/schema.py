@@ -158,6 +158,7 @@ class MessengerConfig(Section):
     consumers: dict[str, ConsumerConfig] = _empty(dict)
     publish: dict[str, Any] | None = Field(default=None, repr=False)
     importers: dict[str, Any] = _empty(dict)
+    tracing: bool = False
     runtime_dir: str = "var/messenger"
 
     refused: ClassVar = {

@@ -1,5 +1,8 @@
 """Builds the `transports:` section, and checks how its entries refer to each other."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 from bridge.config.loading import Settings, require_known
 from bridge.config.schema import RateConfig, RetryConfig, TransportConfig
 from bridge.config.services import Services
@@ -9,8 +12,7 @@ from bridge.routing.sender import Sender
 from bridge.serializer import BusStampEnvelopeSerializer, Serializer
 from bridge.serializer.formats import SYMFONY_FORMAT
 from bridge.text import qualified_name
-from bridge.transports.base import TransportContext
-from bridge.transports.factory import create_transport
+from bridge.transports.base import Transport, TransportContext
 from bridge.transports.in_memory import SyncTransport
 from bridge.worker.rate_limit import Rate
 from bridge.worker.retry import MultiplierRetryStrategy, RetryStrategy
@@ -19,8 +21,13 @@ from bridge.worker.source import Source
 
 class TransportBuilder:
     def __init__(
-        self, settings: Settings, services: Services, resolver: RoutingKeyResolver
+        self,
+        settings: Settings,
+        services: Services,
+        resolver: RoutingKeyResolver,
+        create_transport: Callable[[str, Mapping[str, Any], TransportContext], Transport],
     ) -> None:
+        self._create_transport = create_transport
         self._settings = settings
         self._services = services
         self._resolver = resolver
@@ -51,7 +58,7 @@ class TransportBuilder:
         options = config.options | ({"unrouted": config.unrouted} if config.unrouted else {})
         sender = Sender(
             name,
-            create_transport(config.dsn, options, context),
+            self._create_transport(config.dsn, options, context),
             self._serializer(name, config),
             self._resolver,
             peer_is_symfony=config.peer == "symfony",

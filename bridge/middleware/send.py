@@ -68,6 +68,10 @@ class SendMiddleware(Link):
         way = self._way_of(envelope)
         return way is not None and not way.sync_names
 
+    def transport_names(self, envelope: Envelope) -> list[str]:
+        way = self._way_of(envelope)
+        return [stamp.transport_name for stamp in way.stamps] if way else []
+
     def _send(self, envelope: Envelope, senders: list[Sender]) -> None:
         # Everything is packed first, so that a refusal by one transport sends to none.
         packed = [(sender, sender.pack(envelope)) for sender in senders]

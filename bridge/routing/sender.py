@@ -10,6 +10,7 @@ from pydantic_core import from_json
 
 from bridge import headers as names
 from bridge.awaiting import is_on_loop, wait_for
+from bridge.correlation import correlation_of
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError, InvalidMessage
 from bridge.routing.courier import Courier
@@ -74,6 +75,10 @@ class Sender:
                 headers[names.PRIORITY] = stamp.priority
             elif isinstance(stamp, HeadersStamp):
                 headers |= _plain_headers(stamp.headers)
+        if correlation := correlation_of(envelope):
+            headers[names.CORRELATION_ID] = _short(correlation.correlation_id, "correlation id")
+            if correlation.causation_id:
+                headers[names.CAUSATION_ID] = _short(correlation.causation_id, "causation id")
         if key := self.default_key(envelope.message) if key is None else key:
             headers[names.ROUTING_KEY] = _short(key, "routing key")
         if len(body) > self._max_bytes:
@@ -115,9 +120,7 @@ class Sender:
             self._unrouted.trim(in_background=True)
 
     def can_join(self, database_url: Any) -> bool:
-        """Whether the transport's table is in the database at an SQLAlchemy URL."""
-        database = getattr(self.transport, "database", None)
-        return database is not None and database.is_reached_by(database_url)
+        return self.transport.can_join(database_url)
 
     def require_no_transaction(self) -> None:
         if self.requires_transaction:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
 
 from bridge.errors import InvalidMessage, UndecodableMessage, UnsupportedMessage
@@ -59,6 +60,10 @@ class Codec(ABC):
             logger.warning("Ignoring fields of %s that its class lacks: %s", self.name, names)
 
     @abstractmethod
+    def json_schema(self, mode: JsonSchemaMode, ref_template: str = "#/$defs/{model}") -> Any:
+        """What it writes (`serialization`) or is sure to read (`validation`)."""
+
+    @abstractmethod
     def _dump(self, message: NamedMessage) -> bytes: ...
 
     @abstractmethod
@@ -98,6 +103,9 @@ class PydanticCodec(Codec):
         schema = for_wire(self._schema, self._wire_name, extra="forbid")
         return SchemaValidator(schema, _use_prebuilt=False)
 
+    def json_schema(self, mode: JsonSchemaMode, ref_template: str = "#/$defs/{model}") -> Any:
+        return _SchemaWriter(ref_template=ref_template).generate(self._lenient_schema, mode)
+
     def _dump(self, message: NamedMessage) -> bytes:
         self._checker.validate_python(message, strict=True)
         return self._writer.to_json(
@@ -118,6 +126,16 @@ class PydanticCodec(Codec):
             if not any(isinstance(problem["input"], list) for problem in error.errors()):
                 raise
         return self._php_reader.validate_json(payload)
+
+
+class _SchemaWriter(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Any:
+        return {}
 
 
 def core_schema_of(message_class: type) -> Any:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from marshmallow import Schema, ValidationError, fields
+from marshmallow import Schema, ValidationError, fields, validate
+from pydantic.json_schema import JsonSchemaMode
 from pydantic_core import SchemaValidator, to_json
 
 from bridge.errors import UnsupportedMessage
@@ -12,6 +13,21 @@ from bridge.messages import NamedMessage
 from bridge.serializer.codec import Codec, core_schema_of, parse_fields, type_checker
 
 Rename = Callable[[Schema, dict[str, Any]], dict[str, Any]]
+
+# Subclasses come before their bases.
+_JSON_TYPES: dict[type, dict[str, str]] = {
+    fields.UUID: {"type": "string", "format": "uuid"},
+    fields.Email: {"type": "string", "format": "email"},
+    fields.Url: {"type": "string", "format": "uri"},
+    fields.Date: {"type": "string", "format": "date"},
+    fields.Time: {"type": "string", "format": "time"},
+    fields.DateTime: {"type": "string", "format": "date-time"},
+    fields.String: {"type": "string"},
+    fields.Boolean: {"type": "boolean"},
+    fields.Integer: {"type": "integer"},
+    fields.Float: {"type": "number"},
+    fields.Decimal: {"type": "string", "format": "decimal"},
+}
 
 
 class MarshmallowCodec(Codec):
@@ -23,6 +39,39 @@ class MarshmallowCodec(Codec):
         self._checker: SchemaValidator | None = None
         with suppress(UnsupportedMessage):
             self._checker = type_checker(core_schema_of(message_class))
+
+    def json_schema(self, mode: JsonSchemaMode, ref_template: str = "") -> Any:
+        return self._describe(self._schema, ())
+
+    def _describe(self, schema: Schema, outer: tuple[type, ...]) -> dict[str, Any]:
+        if type(schema) in outer:
+            return {"type": "object"}
+        by_key = {it.data_key or self._wire_name(name): it for name, it in schema.fields.items()}
+        inside = (*outer, type(schema))
+        return {
+            "type": "object",
+            "properties": {key: self._describe_field(it, inside) for key, it in by_key.items()},
+            "required": [key for key, field in by_key.items() if field.required],
+        }
+
+    def _describe_field(self, field: Any, outer: tuple[type, ...]) -> dict[str, Any]:
+        known = (it for kind, it in _JSON_TYPES.items() if isinstance(field, kind))
+        described: dict[str, Any] = dict(next(known, {}))
+        if isinstance(field, fields.Nested) and not isinstance(field, fields.Pluck):
+            described = self._describe(field.schema, outer)
+            if field.many or field.schema.many:
+                described = {"type": "array", "items": described}
+        elif isinstance(field, fields.List):
+            described = {"type": "array", "items": self._describe_field(field.inner, outer)}
+        elif isinstance(field, fields.Mapping):
+            values = field.value_field and self._describe_field(field.value_field, outer)
+            described = {"type": "object", "additionalProperties": values or True}
+        elif isinstance(field, fields.Enum):
+            described = {"enum": [it.value if field.by_value else it.name for it in field.enum]}
+        for validator in field.validators:
+            if isinstance(validator, validate.OneOf):
+                described = {"enum": list(validator.choices)}
+        return {"anyOf": [described, {"type": "null"}]} if field.allow_none else described
 
     def _dump(self, message: NamedMessage) -> bytes:
         if self._checker:

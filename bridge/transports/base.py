@@ -155,5 +155,13 @@ class Transport(ABC):
     def browse(self, queue: str) -> AbstractContextManager[Listing]:
         """List a queue. Whatever is not removed stays in it."""
 
+    def age_of_oldest(self, queue: str) -> float | None:
+        """Seconds since the queue's oldest message fell due, or 0. None if the broker won't say."""
+        return None
+
+    def can_join(self, database_url: Any) -> bool:
+        """Whether `send_within` can write in a transaction on that SQLAlchemy URL."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Disconnect. Never raises."""

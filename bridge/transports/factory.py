@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from bridge.errors import ConfigError
+from bridge.extras import needing_extras
 from bridge.text import suggest
 from bridge.transports.base import Transport, TransportContext
 from bridge.transports.dsn import Dsn
@@ -29,31 +30,16 @@ _BUILT_IN = {
     "sqlite": _SQL,
     "sync": "bridge.transports.in_memory:SyncTransport",
 }
-_EXTRAS = {
-    "aiomysql": "mysql",
-    "greenstalk": "beanstalkd",
-    "psycopg": "postgres",
-    "pymongo": "mongodb",
-    "pymysql": "mysql",
-    "urllib3": "search",
-}
 
 
 def create_transport(text: str, options: Mapping[str, Any], context: TransportContext) -> Transport:
     try:
-        dsn = Dsn.parse(text)
-        transport: Transport = _class_for(dsn.scheme)(dsn, options, context)
+        with needing_extras("This DSN"):
+            dsn = Dsn.parse(text)
+            transport: Transport = _class_for(dsn.scheme)(dsn, options, context)
     except ConfigError as error:
         raise ConfigError(error.problem, path=error.path or ("dsn",)) from None
-    except ModuleNotFoundError as error:
-        raise missing_driver(error, path=("dsn",)) from error
     return transport
-
-
-def missing_driver(error: ModuleNotFoundError, path: tuple[str, ...] = ()) -> ConfigError:
-    extra = _EXTRAS.get(error.name or "")
-    wanted = f"messenger-bridge with its [{extra}] extra" if extra else "it"
-    return ConfigError(f"This DSN needs the package {error.name}. Install {wanted}.", path=path)
 
 
 def _class_for(scheme: str) -> Any:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from itertools import count
@@ -29,8 +29,7 @@ class _Queue:
     #: (owner, end of the lease), soonest end first.
     claims: OrderedDict[int, tuple[object, float]] = field(default_factory=OrderedDict)
 
-    def state_of(self, number: int) -> State:
-        now = time.monotonic()
+    def state_of(self, number: int, now: float) -> State:
         if number in self.claims and self.claims[number][1] > now:
             return "in progress"
         return "delayed" if self.due_at[number] > now else "ready"
@@ -41,11 +40,15 @@ class _Queue:
 
 
 @dataclass
-class _Broker:
+class InMemoryBroker:
+    clock: Callable[[], float] = time.monotonic
     changed: threading.Condition = field(default_factory=threading.Condition)
     queues: defaultdict[str, _Queue] = field(default_factory=lambda: defaultdict(_Queue))
     bindings: dict[str | None, frozenset[Binding]] = field(default_factory=dict)
     numbers: Iterator[int] = field(default_factory=count)
+
+    def due_times(self) -> list[float]:
+        return [at for queue in self.queues.values() for at in queue.due_at.values()]
 
 
 class InMemoryTransport(ListingTransport):
@@ -56,8 +59,12 @@ class InMemoryTransport(ListingTransport):
         query = {key: value for key, value in dsn.query.items() if key != "serialize"}
         parsed = Options.combine(options, query, block=options)
         # As in Symfony, two bare in-memory transports are two queues.
-        super().__init__(repr(dsn), Topology.of(parsed, context.transport_name))
-        self.broker: _Broker = context.shared.setdefault(self.address, _Broker())
+        topology = Topology.of(parsed, context.transport_name)
+        self._attach(repr(dsn), topology, context.shared.setdefault(repr(dsn), InMemoryBroker()))
+
+    def _attach(self, address: str, topology: Topology, broker: InMemoryBroker) -> None:
+        super().__init__(address, topology)
+        self.broker = broker
         # Nothing outlives the process, so no earlier run can have bound our queues.
         self.setup()
 
@@ -68,6 +75,11 @@ class InMemoryTransport(ListingTransport):
         states: list[str] = [delivery.state for delivery in self._list(queue)]
         return Counts(*map(states.count, ("ready", "delayed", "in progress")))
 
+    def age_of_oldest(self, queue: str) -> float:
+        with self.broker.changed:
+            now = self.broker.clock()
+            return now - min([now, *self.broker.queues[queue].due_at.values()])
+
     def _create(self) -> None:
         pass
 
@@ -76,7 +88,7 @@ class InMemoryTransport(ListingTransport):
             for name, packet in placements:
                 queue, number = self.broker.queues[name], next(self.broker.numbers)
                 queue.messages[number] = Delivery(packet.body, dict(packet.headers), name, number)
-                queue.due_at[number] = time.monotonic() + packet.delay / 1000
+                queue.due_at[number] = self.broker.clock() + packet.delay / 1000
                 heappush(queue.waiting, (queue.due_at[number], number))
             self.broker.changed.notify_all()
 
@@ -93,8 +105,9 @@ class InMemoryTransport(ListingTransport):
 
     def _list(self, queue: str) -> Iterator[Delivery]:
         with self.broker.changed:
-            stored = self.broker.queues[queue]
-            return iter([replace(d, state=stored.state_of(n)) for n, d in stored.messages.items()])
+            stored, now = self.broker.queues[queue], self.broker.clock()
+            found = stored.messages.items()
+            return iter([replace(it, state=stored.state_of(number, now)) for number, it in found])
 
     def _remove(self, deliveries: Sequence[Delivery]) -> None:
         with self.broker.changed:
@@ -110,6 +123,7 @@ class _InMemoryReceiver(PollingReceiver):
     def __init__(self, transport: InMemoryTransport, queue: str) -> None:
         super().__init__(transport, queue)
         self._changed = transport.broker.changed
+        self._clock = transport.broker.clock
         self._stored = transport.broker.queues[queue]
 
     def receive(self, limit: int, timeout: float) -> list[Delivery]:
@@ -118,7 +132,7 @@ class _InMemoryReceiver(PollingReceiver):
             return super().receive(limit, timeout)
 
     def _claim(self, limit: int, timeout: float) -> list[Delivery]:
-        stored, now = self._stored, time.monotonic()
+        stored, now = self._stored, self._clock()
         taken: list[tuple[int, bool]] = []
         for number, (_, lease_end) in stored.claims.items():
             if lease_end > now or len(taken) == limit:
@@ -162,7 +176,7 @@ class _InMemoryReceiver(PollingReceiver):
             return delivery
 
     def _lease(self, number: int) -> None:
-        self._stored.claims[number] = (self, time.monotonic() + self.lease)
+        self._stored.claims[number] = (self, self._clock() + self.lease)
         self._stored.claims.move_to_end(number)
 
     def _owns(self, delivery: Delivery) -> bool:

@@ -83,7 +83,7 @@ class Options(Section):
 
     @classmethod
     def _ours(cls, block: Mapping[str, Any]) -> dict[str, Any]:
-        foreign = {key for model in _BUILT_IN for key in (*model.model_fields, *model.refused)}
+        foreign = {key for model in BUILT_IN for key in (*model.model_fields, *model.refused)}
         foreign -= {*cls.model_fields, *cls.refused}
         if "keep_handled" in foreign and block.get("keep_handled"):
             raise ConfigError(
@@ -192,7 +192,7 @@ class BeanstalkdOptions(Options):
     bury_on_reject: bool = False
 
 
-_BUILT_IN = (AmqpOptions, RedisOptions, SqlOptions, MongoOptions, BeanstalkdOptions)
+BUILT_IN = (AmqpOptions, RedisOptions, SqlOptions, MongoOptions, BeanstalkdOptions)
 
 
 def merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:

@@ -40,6 +40,8 @@ class MessageReceived(WorkerEvent):
 class MessageHandled(WorkerEvent):
     transport_name: str
     envelope: Envelope
+    #: How long its handlers took. For a batch handler, that is the time of the whole batch.
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class MessageFailed(WorkerEvent):
     envelope: Envelope | None
     error: BaseException
     will_retry: bool
+    seconds: float = 0
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from bridge import headers as names
 from bridge.errors import ConfigError
 from bridge.routing.copies import attempts_of, origin_of, replay_copy
 from bridge.routing.sender import Sender
+from bridge.serializer import MessageCatalog
 from bridge.serializer.formats import name_on_wire
 from bridge.text import suggest
 from bridge.transports.base import Delivery, Packet
@@ -115,8 +116,21 @@ class Chunk(NamedTuple):
 
 
 class Failures:
-    def __init__(self, sources: Mapping[str, Source]) -> None:
+    def __init__(self, sources: Mapping[str, Source], catalog: MessageCatalog) -> None:
         self._sources = sources
+        self._catalog = catalog
+
+    def select(
+        self,
+        ids: Collection[str] = (),
+        transport: str | None = None,
+        name: str | None = None,
+        error: str | None = None,
+    ) -> Selection:
+        """`name` may hold `*`. On the wire, a message may go by an alias or by its PHP class."""
+        classes = self._catalog.classes.items()
+        others = [known for known, it in classes if name and fnmatchcase(it.message_name, name)]
+        return Selection(frozenset(ids), transport, [name, *others] if name else [], error)
 
     def places(self, transport: str | None = None) -> list[Place]:
         """Unrouted messages belong to every publisher on an exchange, so they must be asked for."""

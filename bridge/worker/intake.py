@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bridge import headers as names
 from bridge.bus import MessageBus
+from bridge.correlation import read_correlation
 from bridge.envelope import Envelope
 from bridge.errors import NoHandlerForMessage, UndecodableMessage
 from bridge.handlers.discovery import Handler
@@ -97,6 +98,8 @@ def _stamps_in(headers: names.Headers) -> list[object]:
     stamps: list[object] = []
     if names.MESSAGE_ID in headers:
         stamps.append(MessageIdStamp(str(headers[names.MESSAGE_ID])))
+    if correlation := read_correlation(headers):
+        stamps.append(correlation)
     if names.ROUTING_KEY in headers:
         stamps.append(RoutingKeyStamp(str(headers[names.ROUTING_KEY])))
     if names.REDELIVERY_STAMP in headers:

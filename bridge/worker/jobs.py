@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from bridge.bus import MessageBus
+from bridge.correlation import cause
 from bridge.envelope import Batch, Envelope
 from bridge.errors import HandlerFailed
 from bridge.handlers.discovery import Handler
@@ -23,8 +24,14 @@ class Task:
     ordering_key: str | None = None
     #: Jobs yet to finish: one for its plain handlers, and one for each batch that it is in.
     open_jobs: int = 0
+    seconds: float = 0
     errors: list[BaseException] = field(default_factory=list)
     handled: list[HandledStamp] = field(default_factory=list)
+
+    @property
+    def handler_names(self) -> list[str]:
+        """Of those that succeeded."""
+        return [stamp.handler_name for stamp in self.handled]
 
 
 class Job:
@@ -50,12 +57,15 @@ class Job:
 
     def _handle(self, tasks: Sequence[Task]) -> None:
         (task,) = tasks
+        token = cause.set(self.envelope)
         try:
             task.handled += task.bus.run(self.envelope).all(HandledStamp)
         except (Exception, CancelledError) as error:
             task.errors += _causes(error)
             if isinstance(error, HandlerFailed) and error.envelope.message is self.envelope.message:
                 task.handled += error.envelope.all(HandledStamp)
+        finally:
+            cause.reset(token)
 
 
 class BatchJob(Job):

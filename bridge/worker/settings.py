@@ -14,6 +14,8 @@ class WorkerSettings:
     #: Stop after this many messages, failed ones included.
     limit: int | None = None
     until_empty: bool = False
+    #: Whether `until_empty` waits for the retries that this worker scheduled.
+    awaits_retries: bool = True
     #: Run the handlers on what is queued now, and then stop. Nothing is consumed or copied.
     no_ack: bool = False
     concurrency: int = 1

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from bridge import headers as names
-from bridge.envelope import Envelope
+from bridge.correlation import log_fields
 from bridge.errors import MessageRejected, UnknownMessage
 from bridge.routing.copies import parked_copy, retry_copy
 from bridge.routing.courier import Courier, Parcel
@@ -65,24 +65,21 @@ class Settler:
         self.handled += 1
         task.feeder.ack(task.delivery)
         if self._is_watched:
-            logger.debug("Handled %s.", task.envelope.message.message_name)
+            name = task.envelope.message.message_name
+            logger.debug("Handled %s.", name, extra=log_fields(name, task.delivery.headers))
             envelope = task.envelope.with_stamps(*task.handled)
-            self._events.emit(MessageHandled, task.feeder.source.name, envelope)
+            self._events.emit(MessageHandled, task.feeder.source.name, envelope, task.seconds)
 
     def park(
-        self,
-        feeder: Feeder,
-        delivery: Delivery,
-        error: BaseException,
-        envelope: Envelope | None = None,
-        handled: Collection[str] = (),
+        self, feeder: Feeder, delivery: Delivery, error: BaseException, task: Task | None = None
     ) -> None:
-        self._events.emit(MessageFailed, feeder.source.name, envelope, error, False)
+        envelope, seconds = (task.envelope, task.seconds) if task else (None, 0)
+        self._events.emit(MessageFailed, feeder.source.name, envelope, error, False, seconds)
         if self._demand.settings.no_ack:
             logger.error("%s failed, and is left as it was", _title(delivery), exc_info=error)
             feeder.ack(delivery)
         else:
-            self._send_parked(feeder, delivery, error, handled)
+            self._send_parked(feeder, delivery, error, task.handler_names if task else ())
 
     def relay(self, feeder: Feeder, delivery: Delivery) -> None:
         headers = dict(delivery.headers)
@@ -108,23 +105,26 @@ class Settler:
 
     def _fail(self, task: Task) -> None:
         feeder, delivery, error = task.feeder, task.delivery, task.errors[0]
-        handled = [stamp.handler_name for stamp in task.handled]
+        handled = task.handler_names
         try:
             delay = next_delay(feeder.source.retry_strategy, task.envelope, task.errors)
         except Exception:
             logger.exception("The retry strategy of %s raised", feeder.source.name)
             delay = None
         if delay is None or self._demand.settings.no_ack:
-            self.park(feeder, delivery, error, task.envelope, handled)
+            self.park(feeder, delivery, error, task)
             return
         self.retried += 1
         logger.warning(
             "%s failed, retry %d in %.1f s: %s",
             *(_title(delivery), retries_of(task.envelope) + 1, delay / 1000, describe(error)),
+            extra=_log_fields(delivery),
         )
-        self._events.emit(MessageFailed, feeder.source.name, task.envelope, error, True)
+        self._events.emit(
+            MessageFailed, feeder.source.name, task.envelope, error, True, task.seconds
+        )
         copy = retry_copy(delivery, error, handled, delay)
-        if self._demand.until_empty:
+        if self._demand.until_empty and self._demand.settings.awaits_retries:
             due_at = time.monotonic() + delay / 1000 + _RETRY_SLACK
             self._awaited_retries[copy.headers[names.RETRY_ID]] = due_at
 
@@ -154,6 +154,7 @@ class Settler:
             logger.error(
                 "Parking %s in %s as %s: %s",
                 *(_title(delivery), queue, copy.headers[names.FAILURE_ID], describe(error)),
+                extra=_log_fields(delivery),
             )
             self._send(feeder, delivery, sender, copy, try_next_place)
 
@@ -195,6 +196,10 @@ class Settler:
             "Cannot send to %s, next try in %.1f s: %s", destination.name, pause, describe(error)
         )
         return not self._closing.wait(pause)
+
+
+def _log_fields(delivery: Delivery) -> dict[str, str]:
+    return log_fields(_title(delivery), delivery.headers)
 
 
 def _title(delivery: Delivery) -> str:

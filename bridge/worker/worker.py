@@ -141,6 +141,7 @@ class Worker:
             job.tasks[0].feeder.window.observe(job.seconds)
             for task in job.tasks:
                 task.open_jobs -= 1
+                task.seconds += job.seconds
                 if not task.open_jobs:
                     self._settler.finish(task)
 

@@ -4,10 +4,10 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from bridge.errors import ConfigError
+from bridge.extras import needing_extras
 from bridge.publish.targets.base import Target
 from bridge.text import suggest
 from bridge.transports.dsn import Dsn
-from bridge.transports.factory import missing_driver
 
 _CLASSES = {
     "redis": "redis:RedisTarget",
@@ -28,8 +28,6 @@ def open_target(text: str, root: Path) -> Target:
         raise ConfigError(
             f"No target has the scheme '{dsn.scheme}'. {suggest(dsn.scheme, _CLASSES)}"
         )
-    try:
+    with needing_extras("This DSN"):
         target: Target = resolve_name(f"{__name__}.{_CLASSES[dsn.scheme]}")(dsn, root)
-    except ModuleNotFoundError as error:
-        raise missing_driver(error) from error
     return target

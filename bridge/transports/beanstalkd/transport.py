@@ -80,6 +80,19 @@ class BeanstalkdTransport(StoringTransport):
 
         return self._use(count)
 
+    def age_of_oldest(self, queue: str) -> float:
+        """Reserved jobs cannot be seen."""
+
+        def age(client: "Client[bytes]") -> float:
+            client.use(queue)
+            try:
+                stats: Any = client.stats_job(client.peek_ready())
+            except NotFoundError:
+                return 0
+            return max(float(stats["age"] - stats["delay"]), 0)
+
+        return self._use(age)
+
     @contextmanager
     def browse(self, queue: str) -> Iterator[Listing]:
         """Reserves the ready jobs, and releases them at the end. Delayed ones cannot be seen."""

@@ -59,6 +59,10 @@ class FilesystemTransport(ListingTransport):
         states: list[str] = [state for _, _, state in self._survey(queue)]
         return Counts(*map(states.count, ("ready", "delayed", "in progress")))
 
+    def age_of_oldest(self, queue: str) -> float:
+        now = time.time_ns()
+        return (now - min([now, *(layout.due_time(it) for _, it, _ in self._survey(queue))])) / 1e9
+
     def tidy(self, older_than: float) -> None:
         """Complete the fan-outs of senders that died, and delete the drafts that they left."""
         abandoned = [

@@ -104,6 +104,11 @@ class MongoTransport(ListingTransport):
             )
         return Counts(max(total - delayed - held, 0), delayed, held)
 
+    def age_of_oldest(self, queue: str) -> float:
+        with self.collection() as messages:
+            oldest = messages.find_one({"queue_name": queue}, ["available_at"], sort=ORDER)
+            return max(self.clock.now() - oldest["available_at"], 0) / 1e6 if oldest else 0.0
+
     def close(self) -> None:
         if "_client" in vars(self):
             self._client.close()

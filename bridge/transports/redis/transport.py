@@ -61,6 +61,16 @@ class RedisTransport(ListingTransport):
             ready = self._unread(queue, group) + due + len(claims) - held
             return Counts(ready, self.client.zcard(delayed) - due, held)
 
+    def age_of_oldest(self, queue: str) -> float:
+        with self.translating:
+            group, now = self._group_of(queue), self._now_ms()
+            unread = self.client.xrange(queue, b"(" + group["last-delivered-id"], "+", 1)
+            ids = [*self._claims(queue, "-", "+", min(group["pending"], 1))]
+            ids += [entry_id.decode() for entry_id, _ in unread]
+            delayed = self.client.zrange(keys_of(queue)[1], 0, 0, withscores=True)
+        times = [now, *(position(it)[0] for it in ids), *(due_at for _, due_at in delayed)]
+        return float(now - min(times)) / 1000
+
     def close(self) -> None:
         self._lines.close()
         self.client.connection_pool.disconnect()

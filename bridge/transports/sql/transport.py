@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
@@ -53,6 +54,9 @@ class SqlTransport(ListingTransport):
             self.ensure_setup()
         return self.database.within(connection, partial(self._route_and_insert, packets))
 
+    def can_join(self, database_url: Any) -> bool:
+        return self.database.is_reached_by(database_url)
+
     def receiver(self, queue: str) -> Receiver:
         return SqlReceiver(self, queue)
 
@@ -62,6 +66,16 @@ class SqlTransport(ListingTransport):
         statement = f"SELECT {self._state}, count(*) FROM {self.table} WHERE {_LIVE} GROUP BY 1"
         states = dict(self._fetch(statement, queue))
         return Counts(*(states.get(state, 0) for state in ("ready", "delayed", "in progress")))
+
+    def age_of_oldest(self, queue: str) -> float:
+        if not self.database.has(self._messages):
+            return 0
+        columns = f"available_at, {self.database.dialect.clock()}"
+        statement = f"SELECT {columns} FROM {self.table} WHERE {_LIVE} ORDER BY 1 LIMIT 1"
+        for times in self._fetch(statement, queue):
+            due, now = (datetime.fromisoformat(str(it)) for it in times)
+            return max((now - due).total_seconds(), 0)
+        return 0
 
     def setup(self) -> None:
         super().setup()

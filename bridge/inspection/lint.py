@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bridge.cli.survey import Survey
 from bridge.errors import UnsupportedMessage
 from bridge.handlers import Subscriber
 from bridge.handlers.discovery import declares_handlers
+from bridge.inspection.survey import Survey
 from bridge.messages import NamedMessage
 from bridge.messenger import Messenger
 from bridge.serializer import SymfonySerializer

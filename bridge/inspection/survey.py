@@ -1,7 +1,7 @@
 """Describes a messenger from its configuration alone."""
 
-from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from bridge.config.importing import import_object
@@ -11,6 +11,8 @@ from bridge.messages import NamedMessage
 from bridge.messenger import Messenger
 from bridge.serializer.catalog import descendants
 from bridge.text import qualified_name
+from bridge.transports.base import Transport
+from bridge.transports.in_memory import InMemoryTransport
 from bridge.worker.source import Source
 
 Row = dict[str, Any]
@@ -26,8 +28,7 @@ class Survey:
         router = self._messenger.router
         for key in router.routes:
             if isinstance(key, str) and key.endswith(".*"):
-                with suppress(ConfigError):  # It is a prefix of names, and no module.
-                    import_object(key.removesuffix(".*"))
+                _import_messages_under(key.removesuffix(".*"))
         routed = {
             found.message_name: found
             for found in descendants(NamedMessage)
@@ -87,6 +88,30 @@ class Survey:
 
 
 _CONSUMER_KEYS = {"transports", "processes", "max_messages", "cron_run", "concurrency"}
+
+
+def meeting_place(transport: Transport, root: Path) -> str:
+    """Services meet on an exchange that they name, whatever their DSNs are in this environment."""
+    topology = transport.topology
+    if topology.is_selective or topology.exchange_options.name:
+        return "exchanges"
+    return f"memory of {root}" if isinstance(transport, InMemoryTransport) else transport.address
+
+
+def _import_messages_under(prefix: str) -> None:
+    """Only modules that declare a message, since importing others may start things."""
+    try:
+        found = import_object(prefix)
+    except ConfigError as error:
+        if error.__cause__:
+            raise
+        return  # It is a prefix of names, and no module.
+    for folder in map(Path, getattr(found, "__path__", ())):
+        for file in sorted(folder.rglob("*.py")):
+            parts = file.relative_to(folder).with_suffix("").parts
+            is_module = all(part.isidentifier() for part in parts) and "tests" not in parts
+            if is_module and b"message_name =" in file.read_bytes():
+                import_object(".".join([prefix, *parts]).removesuffix(".__init__"))
 
 
 def _title(message_class: type) -> str:

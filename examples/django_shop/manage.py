@@ -1,0 +1,9 @@
+"""Run `python manage.py migrate`, `runserver`, and `messenger consume --all`."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "django_shop.settings")
+    execute_from_command_line()

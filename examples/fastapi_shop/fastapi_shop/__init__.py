@@ -1,0 +1,1 @@
+"""Stores an order and its event in one transaction."""
