@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench chaos
 
 demo: .venv/base
 	$(BIN)/python examples/demo.py
@@ -17,6 +17,9 @@ lint: .venv/dev
 
 bench: .venv/dev .venv/bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/dev
+	$(BIN)/python -m chaos $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -27,6 +27,13 @@ def fails_once(order: Event, envelope: Envelope):
     stopwatch.note(order)
 
 
+def fails_now_and_then(order: Event, envelope: Envelope):
+    if order.order_id % 10_000 == 0:
+        raise UnrecoverableError("refused")
+    if order.order_id % 200 == 0 and not envelope.last(RedeliveryStamp):
+        raise TimeoutError
+
+
 def refuses(order: Event):
     raise UnrecoverableError("refused")
 

@@ -2,11 +2,10 @@
 
 import csv
 import json
-import re
 import time
 from contextlib import contextmanager
-from pathlib import Path
 
+from benchmarks.run import peak_memory
 from bridge import Messenger
 
 COLUMNS = ("sku", "name", "price", "quantity", "is_active", "released_on")
@@ -59,16 +58,6 @@ def command(run, count=500_000, transport=None, *, measure_memory=False):
     with products(run, count, transport):
         started = time.perf_counter()
         with run.command("import") as process:
-            peak = _peak_memory(process) if measure_memory else process.wait()
+            peak = peak_memory(process) if measure_memory else process.wait()
         seconds = time.perf_counter() - started
     return peak if measure_memory else count / seconds
-
-
-def _peak_memory(process):
-    """In MiB. The figure from wait4 would include our own memory, from before the exec."""
-    status, peak = Path(f"/proc/{process.pid}/status"), 0
-    while process.poll() is None:
-        if found := re.search(r"VmHWM:\s+(\d+)", status.read_text()):
-            peak = int(found[1])
-        time.sleep(0.02)
-    return peak / 1024

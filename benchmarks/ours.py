@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import psutil
 
-from benchmarks.run import require, seconds_reported
+from benchmarks.run import peak_memory, require, seconds_reported
 from benchmarks.workload import Event, chunks, orders
 from bridge import Messenger
 
@@ -109,6 +109,17 @@ def on_failures(run, *command, count=20_000, left=0):
         parked = messenger.transport("work").count(f"{run.queue}.error").ready
         require(parked, count * left, "failures")
     return count / seconds
+
+
+def memory_of_a_long_run(run, count):
+    with run.messenger("fails_now_and_then") as messenger:
+        messenger.dispatch_many(orders(count))
+        with run.worker("--until-empty") as worker:
+            peak = peak_memory(worker)
+        transport = messenger.transport("work")
+        require(transport.count(run.queue).ready, 0, "messages left")
+        require(transport.count(f"{run.queue}.error").ready, count // 10_000, "failures")
+    return peak
 
 
 def idle(run, measure):

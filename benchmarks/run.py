@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -75,6 +76,16 @@ def seconds_reported(workers, count):
     firsts, lasts, seen = zip(*(json.loads(it.stdout.readline()) for it in workers), strict=True)
     require(len(set().union(*seen)), count, "messages handled")
     return max(lasts) - min(firsts)
+
+
+def peak_memory(process):
+    """In MiB. The figure from wait4 would include our own memory, from before the exec."""
+    status, peak = Path(f"/proc/{process.pid}/status"), 0
+    while process.poll() is None:
+        if found := re.search(r"VmHWM:\s+(\d+)", status.read_text()):
+            peak = int(found[1])
+        time.sleep(0.02)
+    return peak / 1024
 
 
 def require(found, expected, what):

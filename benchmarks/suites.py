@@ -130,6 +130,11 @@ SUITES = PEERS | {
     ),
     "help": Suite(["memory"], {"messenger --help": lambda run: run.seconds_of("--help")}, "s"),
     "idle-memory": Suite(["rabbitmq"], {"worker": case(ours.idle, measure="memory")}, "MiB"),
+    "long-run-memory": Suite(
+        MAIN,
+        {f"{n:,} messages": case(ours.memory_of_a_long_run, count=n) for n in (100_000, 1_000_000)},
+        "MiB",
+    ),
     "idle-cpu": Suite(["rabbitmq"], {"worker": case(ours.idle, measure="cpu")}, "%"),
     "publish": Suite(
         DATABASES, {"ours": publishing.bulk_update, "floor": publishing.select_and_set}, "rows/s"

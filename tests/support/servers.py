@@ -119,6 +119,11 @@ class RabbitMq(Server):
     programs = "/usr/bin"
     epmd = None
 
+    def __init__(self, name="test", cluster_of=None):
+        super().__init__()
+        self.name = f"{name}@localhost"
+        self.seed = cluster_of or self
+
     @property
     def dsn(self):
         return f"amqp://guest:guest@127.0.0.1:{self.port}"
@@ -143,14 +148,20 @@ class RabbitMq(Server):
             "ssl_options.verify = verify_none\n"
             "distribution.listener.interface = 127.0.0.1\n"
         )
-        self.epmd = self.spawn([f"{self.programs}/epmd", "-address", "127.0.0.1"])
+        if self.seed is self:
+            self.epmd = self.spawn([f"{self.programs}/epmd", "-address", "127.0.0.1"])
+        else:
+            with (self.folder / "rabbitmq.conf").open("a") as config:
+                config.write("cluster_formation.peer_discovery_backend = classic_config\n")
+                config.write(f"cluster_formation.classic_config.nodes.1 = {self.seed.name}\n")
+                config.write(f"cluster_formation.classic_config.nodes.2 = {self.name}\n")
 
     def environment(self):
         return {
-            "HOME": str(self.folder),
+            "HOME": str(self.seed.folder),
             "PATH": f"{self.programs}:{os.environ['PATH']}",
-            "ERL_EPMD_PORT": str(self.epmd_port),
-            "RABBITMQ_NODENAME": "test@localhost",
+            "ERL_EPMD_PORT": str(self.seed.epmd_port),
+            "RABBITMQ_NODENAME": self.name,
             "RABBITMQ_DIST_PORT": str(self.dist_port),
             "RABBITMQ_CONFIG_FILE": str(self.folder / "rabbitmq.conf"),
             "RABBITMQ_MNESIA_BASE": str(self.folder / "data"),

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bridge import MessageRejected, TransportError
+from bridge.stamps import DelayStamp, MessageIdStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import wait_until
 from bridge.transports import Packet
@@ -101,3 +102,17 @@ def test_services_that_bind_at_once_on_beanstalkd_lose_no_binding(rig):
     rig.open({"out": rig.exchange({})}).dispatch(Probe(1))
 
     assert [len(stored(service, "in")) for service in services] == [1] * 12
+
+
+@on("sqlite", "filesystem", "redis", "postgresql", "mysql", "mongodb")
+def test_due_times_ignore_time_zones_and_equal_messages_stay_distinct(rig, monkeypatch):
+    messenger = rig.open({"work": rig.queue("work")})
+    for delay in (100, 100, 3_600_000):
+        messenger.dispatch(Probe(delay), DelayStamp(delay), MessageIdStamp("same"))
+
+    for zone in ("AAA-14", "BBB+12"):
+        monkeypatch.setenv("TZ", zone)
+        assert rig.run("consume", "--limit=1", "--time-limit=30").returncode == 0
+
+    assert rig.numbers() == [100, 100]
+    assert messenger.transport("work").count(rig.name("work")) == (0, 1, 0)

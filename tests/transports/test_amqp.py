@@ -10,7 +10,7 @@ from bridge.stamps import DelayStamp, HeadersStamp, PriorityStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
-from tests.support.apps import failures
+from tests.support.apps import failures, stored
 from tests.support.servers import free_port
 
 
@@ -69,6 +69,59 @@ class TestRabbitMq:
         messenger.consume(until_empty=True)
 
         assert {1, 3} <= set(rig.numbers())
+
+    def test_a_blocked_publisher_gives_up_and_can_close(self, rig, server):
+        messenger = rig.open({"work": rig.queue("work", send_timeout=2)})
+        messenger.dispatch(Probe(1))
+
+        server.control("set_vm_memory_high_watermark", "0.000001")
+        try:
+            with pytest.raises(TransportError, match="short of memory"):
+                wait_until(lambda: messenger.dispatch(Probe(2)) is None)
+            messenger.close()
+        finally:
+            server.control("set_vm_memory_high_watermark", "0.6")
+
+    def test_a_worker_outlasts_the_servers_consumer_timeout(self, rig, server):
+        def limit(milliseconds, tick):
+            setting = "application:set_env(rabbit, {}, {})".format
+            both = setting("consumer_timeout", milliseconds), setting("channel_tick_interval", tick)
+            server.control("eval", f"{', '.join(both)}.")
+
+        messenger = rig.open({"work": rig.queue("work")})
+        messenger.dispatch(Probe(1, gate="go"))
+        limit(500, 100)
+        try:
+            worker = rig.start("consume")
+            wait_until(lambda: "timed out" in rig.log_of(worker))
+        finally:
+            limit(1_800_000, 60_000)
+        rig.open_gate("go")
+        messenger.dispatch(Probe(2))
+
+        wait_until(lambda: {1, 2} <= set(rig.numbers()))
+        assert worker.poll() is None
+
+    def test_jittered_delays_share_a_few_lasting_queues(self, rig, server):
+        prefix = rig.name("delays")
+        messenger = rig.open({"work": rig.queue("work", delay={"exchange_name": prefix})})
+        for number in range(200):
+            messenger.dispatch(Probe(number), DelayStamp(600_000 + number * 317))
+
+        listing = server.control("list_queues", "--quiet", "name", "durable", "arguments")
+
+        queues = [line for line in listing.splitlines() if line.startswith(prefix)]
+        assert 0 < len(queues) < 20
+        assert all("\ttrue\t" in line and "x-expires" not in line for line in queues)
+
+    def test_a_failure_reaches_a_failure_transport_that_binds_no_such_key(self, rig):
+        transports = {"work": rig.exchange({"work": ["#"]}), "failed": rig.exchange({"f": ["x"]})}
+        messenger = rig.open(transports, failure_transport="failed")
+        messenger.dispatch(Probe(1, failures=9))
+        messenger.consume(until_empty=True)
+
+        (parked,) = stored(messenger, "failed")
+        assert not [name for name in parked.headers if "death" in name]
 
     def test_a_refused_message_raises(self, rig):
         full = {"arguments": {"x-max-length": "1", "x-overflow": "reject-publish"}}

@@ -1,14 +1,15 @@
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from bridge import MessageRejected, TransportError
 from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
-from bridge.testing.rig import take
+from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
-from tests.support.apps import failures, on, on_databases, stored
+from tests.support.apps import failures, on, on_databases, running, stored
 
 
 def execute(transport, statement, *parameters):
@@ -104,3 +105,43 @@ def test_a_message_past_the_servers_limit_is_rejected_clearly(rig):
 
     with pytest.raises(MessageRejected, match="max_allowed_packet"):
         messenger.dispatch(Probe(1, '"' * 6_000_000))
+
+
+@on("postgresql")
+def test_a_row_that_nobody_announces_is_found(rig):
+    messenger = rig.open({"work": rig.queue("work"), "other": rig.queue("other")})
+    messenger.dispatch(Probe(1))
+    with running(messenger, "other", "work"):
+        wait_until(rig.numbers)
+        execute(
+            messenger.transport("work"),
+            "INSERT INTO messenger_messages (body, headers, queue_name, created_at, available_at) "
+            "VALUES (?, ?, ?, '2020-01-01', '2020-01-01')",
+            *('{"number": 2}', '{"type": "probe.sent"}', rig.name("work")),
+        )
+
+        wait_until(lambda: rig.numbers() == [1, 2])
+
+
+def test_an_acknowledgement_waits_out_a_locked_database(rig, monkeypatch):
+    messenger = rig.open({"work": rig.queue("work")})
+    messenger.dispatch(Probe(1))
+    receiver, database = (
+        rig.receiver(messenger, "work", "work"),
+        messenger.transport("work").database,
+    )
+    deliveries, refusals = take(receiver, 1), []
+    judge = database.dialect.is_contention
+    monkeypatch.setattr(
+        database.dialect, "is_contention", lambda it: refusals.append(it) or judge(it)
+    )
+
+    def acknowledge_under_the_lock(_):
+        acknowledged = thread.submit(receiver.ack, deliveries)
+        wait_until(lambda: refusals)
+        return acknowledged
+
+    with ThreadPoolExecutor(1) as thread:
+        database.write(acknowledge_under_the_lock).result()
+
+    assert stored(messenger) == []
