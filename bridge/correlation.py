@@ -35,7 +35,7 @@ def correlation_of(outgoing: Envelope) -> CorrelationStamp | None:
     if correlation is None:
         return None
     causation_id = _usable(origin_id.message_id) if origin_id else None
-    return CorrelationStamp(correlation.correlation_id, causation_id)
+    return CorrelationStamp(_usable(correlation.correlation_id), causation_id)
 
 
 def read_correlation(headers: Mapping[str, Any]) -> CorrelationStamp | None:
@@ -43,7 +43,7 @@ def read_correlation(headers: Mapping[str, Any]) -> CorrelationStamp | None:
     if not correlation_id:
         return None
     causation_id = headers.get(names.CAUSATION_ID)
-    return CorrelationStamp(_usable(correlation_id), causation_id and _usable(causation_id))
+    return CorrelationStamp(str(correlation_id), str(causation_id) if causation_id else None)
 
 
 def log_fields(message_name: str, headers: Mapping[str, Any]) -> dict[str, str]:

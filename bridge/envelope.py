@@ -33,11 +33,10 @@ class Envelope:
         return Envelope(self._message, [s for s in self._stamps if not isinstance(s, kinds)])
 
     def last(self, kind: type[Stamp]) -> Stamp | None:
-        found = None
-        for stamp in self._stamps:
+        for stamp in self._stamps[::-1]:
             if isinstance(stamp, kind):
-                found = stamp
-        return found
+                return stamp
+        return None
 
     def all(self, kind: type[Stamp]) -> list[Stamp]:
         return [stamp for stamp in self._stamps if isinstance(stamp, kind)]

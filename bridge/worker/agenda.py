@@ -23,14 +23,18 @@ class Agenda:
         return not (self.ready or self._filling or self._turns)
 
     def add(self, task: Task, handlers: Sequence[Handler], *, alone: bool = False) -> None:
-        batched = [handler for handler in handlers if handler.options.batch_size]
+        batched, is_async = [], False
+        for handler in handlers:
+            is_async |= handler.is_async
+            if handler.options.batch_size:
+                batched.append(handler)
         if len(batched) < len(handlers) or not handlers:
             envelope = task.envelope
             if batched:
                 skipped = frozenset(handler.name for handler in batched)
                 envelope = envelope.with_stamps(SkipHandlersStamp(skipped))
             task.open_jobs += 1
-            self._line_up(Job(task, envelope, any(handler.is_async for handler in handlers)))
+            self._line_up(Job(task, envelope, is_async))
         for handler in batched:
             task.open_jobs += 1
             if alone:

@@ -44,7 +44,10 @@ class Intake:
     ) -> None:
         self._application = application
         self._settings = settings
-        self._time_limit = time_limit
+        self._stamps_of = {
+            bus: (time_limit, BusNameStamp(name)) for name, bus in application.buses.items()
+        }
+        self._usual_bus = application.buses[settings.bus or application.default_bus]
 
     def read(self, feeder: Feeder, delivery: Delivery) -> tuple[Task, list[Handler]]:
         """Raises if the message cannot be handled as it is, so that a retry would not help."""
@@ -59,10 +62,9 @@ class Intake:
             source = self._application.sources.get(origin_of(headers) or "", source)
             queue = str(headers.get(names.FAILED_QUEUE, queue))
         decoded = source.sender.serializer.decode(delivery.body, headers)
-        bus = self._bus_of(decoded)
-        envelope = decoded.with_stamps(
-            *_stamps_in(headers), self._time_limit, ReceivedStamp(source.name, queue, headers)
-        )
+        bus = self._bus_of(decoded) if decoded.stamps else self._usual_bus
+        received = ReceivedStamp(source.name, queue, headers)
+        envelope = decoded.with_stamps(*_stamps_in(headers), received, *self._stamps_of[bus])
         registry = self._application.handlers[bus.name]
         handlers = registry.due(envelope)
         if not handlers and not registry.matching(type(envelope.message), source.name):
@@ -75,8 +77,9 @@ class Intake:
     def _bus_of(self, envelope: Envelope) -> MessageBus:
         buses, stamp = self._application.buses, envelope.last(BusNameStamp)
         # Another service's bus names mean nothing here.
-        named = stamp.bus_name if stamp and stamp.bus_name in buses else None
-        return buses[self._settings.bus or named or self._application.default_bus]
+        if stamp and stamp.bus_name in buses and not self._settings.bus:
+            return buses[stamp.bus_name]
+        return self._usual_bus
 
     def _no_handler(self, envelope: Envelope, bus: MessageBus, source: Source) -> Exception:
         elsewhere = [

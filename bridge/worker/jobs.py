@@ -3,7 +3,7 @@
 import time
 from asyncio import CancelledError
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from bridge.bus import MessageBus
 from bridge.correlation import cause
@@ -25,8 +25,15 @@ class Task:
     #: Jobs yet to finish: one for its plain handlers, and one for each batch that it is in.
     open_jobs: int = 0
     seconds: float = 0
-    errors: list[BaseException] = field(default_factory=list)
-    handled: list[HandledStamp] = field(default_factory=list)
+    errors: tuple[BaseException, ...] = ()
+    #: What the bus returned for its plain handlers.
+    result: Envelope | None = None
+    #: One for each batch that it succeeded in.
+    batches: tuple[HandledStamp, ...] = ()
+
+    @property
+    def handled(self) -> list[HandledStamp]:
+        return [*(self.result.all(HandledStamp) if self.result else ()), *self.batches]
 
     @property
     def handler_names(self) -> list[str]:
@@ -59,11 +66,11 @@ class Job:
         (task,) = tasks
         token = cause.set(self.envelope)
         try:
-            task.handled += task.bus.run(self.envelope).all(HandledStamp)
+            task.result = task.bus.run(self.envelope)
         except (Exception, CancelledError) as error:
             task.errors += _causes(error)
             if isinstance(error, HandlerFailed) and error.envelope.message is self.envelope.message:
-                task.handled += error.envelope.all(HandledStamp)
+                task.result = error.envelope
         finally:
             cause.reset(token)
 
@@ -92,7 +99,7 @@ class BatchJob(Job):
         else:
             handled = HandledStamp(self.handler.name, None)
             for task in tasks:
-                task.handled.append(handled)
+                task.batches += (handled,)
             return
         if len(tasks) == 1:
             tasks[0].errors += causes
@@ -101,8 +108,8 @@ class BatchJob(Job):
             self._handle(tasks[len(tasks) // 2 :])
 
 
-def _causes(error: BaseException) -> list[BaseException]:
+def _causes(error: BaseException) -> tuple[BaseException, ...]:
     """What handlers raised, also where a handler dispatched to another that raised."""
     if not isinstance(error, HandlerFailed):
-        return [error]
-    return [cause for inner in error.errors.values() for cause in _causes(inner)]
+        return (error,)
+    return tuple(cause for inner in error.errors.values() for cause in _causes(inner))

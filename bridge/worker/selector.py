@@ -22,10 +22,9 @@ class Selector:
         for feeders, limiter in self._ranks:
             if limiter and limiter.seconds_to_wait():
                 continue
-            for _ in range(len(feeders)):
-                feeder = feeders[0]
-                feeders.rotate(-1)
+            for position, feeder in enumerate(feeders, 1):
                 if delivery := feeder.take():
+                    feeders.rotate(-position)
                     if limiter:
                         limiter.record()
                     return feeder, delivery

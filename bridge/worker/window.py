@@ -4,7 +4,7 @@ from bridge.worker.rate_limit import Rate
 
 #: We fetch ahead for about this many seconds of work, so a slow handler gets no head start.
 _HORIZON = 0.1
-_MAX_AHEAD = 2048
+_MAX_AHEAD = 4096
 _MAX_BYTES_AHEAD = 32 * 1024 * 1024
 _GROWTH = 8
 

@@ -61,6 +61,7 @@ class Worker:
         ]
         self._selector = Selector(self._feeders)
         self._events = Events(self, [*listeners, *limit_listeners(settings)])
+        self._announces_arrivals = self._events.has_listeners(MessageReceived)
         self._monitor = Monitor(settings, runtime_dir, self._feeders, self._wind_down)
         time_limit = TimeLimitStamp(settings.handler_timeout, self._monitor.guard)
         self._intake = Intake(application, settings, time_limit)
@@ -125,8 +126,10 @@ class Worker:
 
     def _start_ready_jobs(self) -> None:
         agenda = self._agenda
-        agenda.close_batches(due_by=time.monotonic())
-        self._reap()
+        if agenda.next_batch_at < math.inf:
+            agenda.close_batches(due_by=time.monotonic())
+        if self._running:
+            self._reap()
         while agenda.ready and self._running < self._settings.concurrency:
             self._running += 1
             self._runner.start(agenda.ready.popleft())
@@ -200,7 +203,8 @@ class Worker:
             else:
                 self._settler.park(feeder, delivery, error)
             return
-        self._events.emit(MessageReceived, feeder.source.name, task.envelope)
+        if self._announces_arrivals:
+            self._events.emit(MessageReceived, feeder.source.name, task.envelope)
         self._agenda.add(task, handlers, alone=alone)
 
     def _admit_suspect(self, feeder: Feeder, delivery: Delivery) -> None:
