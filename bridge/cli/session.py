@@ -60,7 +60,7 @@ class Session:
         gc.freeze()
         gc.set_threshold(20_000)
         # While handlers compute, the I/O threads wait this long after each of their system calls.
-        sys.setswitchinterval(0.0002)
+        sys.setswitchinterval(0.00025)
         return messenger
 
     def command(self, *arguments: object) -> list[str]:

@@ -7,6 +7,7 @@ is the row's first header, where SQL can add, test and remove it without parsing
 
 import secrets
 import time
+from binascii import unhexlify
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -18,13 +19,15 @@ from bridge.transports.base import Delivery
 from bridge.transports.sql.rows import CLAIM, RAW_HEADERS, ids_in, read_headers, read_row
 from bridge.transports.storing import PollingReceiver
 from bridge.transports.topology import handled_queue
-from bridge.transports.wrapping import to_json
+from bridge.transports.wrapping import parse_json, to_json
 
 if TYPE_CHECKING:
     from bridge.transports.sql.postgres import Listener
     from bridge.transports.sql.transport import SqlTransport
 
 _CLEANED_AT_ONCE = 2000
+_SMALL_ROW_BYTES = 2000
+_BYTES_IN_ONE_STEP = 16_000_000
 
 
 class SqlReceiver(PollingReceiver):
@@ -45,6 +48,7 @@ class SqlReceiver(PollingReceiver):
             f"AND {transport.unclaimed} ORDER BY available_at, id"
         )
         self._was_empty = False
+        self._expects_small_rows = False
         self._next_cleaning = 0.0
         self._listener: Listener | None = None
         if self._dialect.name == "postgresql" and self._options.use_notify:
@@ -64,6 +68,8 @@ class SqlReceiver(PollingReceiver):
             return []
         deliveries = self._database.write(partial(self._claim_rows, limit))
         self._was_empty = not deliveries
+        size = sum(len(delivery.body) for delivery in deliveries)
+        self._expects_small_rows = size < len(deliveries) * _SMALL_ROW_BYTES
         return deliveries
 
     def _is_any_ready(self, connection: Connection) -> bool:
@@ -73,12 +79,12 @@ class SqlReceiver(PollingReceiver):
 
     def _claim_rows(self, limit: int, connection: Connection) -> list[Delivery]:
         self._dialect.prefer_index(connection)
-        rows = self._execute(
-            connection,
-            f"SELECT {self._transport.columns}, delivered_at IS NOT NULL {self._next_rows} "
-            f"LIMIT {limit} {self._dialect.skip_locked}",
-            self.queue,
-        ).all()
+        next_rows = f"{self._next_rows} LIMIT {limit} {self._dialect.skip_locked}"
+        if self._dialect.name == "sqlite" and self._expects_small_rows:
+            rows = self._read_in_one_step(connection, next_rows)
+        else:
+            statement = f"SELECT {self._transport.columns}, delivered_at IS NOT NULL {next_rows}"
+            rows = self._execute(connection, statement, self.queue).all()
         deliveries, plain = [], []
         for row_id, body, headers, was_claimed in rows:
             delivery = read_row(self.queue, row_id, body, headers)
@@ -97,6 +103,18 @@ class SqlReceiver(PollingReceiver):
                 self._token,
             )
         return deliveries
+
+    def _read_in_one_step(self, connection: Connection, next_rows: str) -> list[Any]:
+        """sqlite3 gives up the GIL at each row, and while handlers run must wait to get it back."""
+        before = "sum(length(body)) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)"
+        statement = (
+            "SELECT json_group_array(json_array(id, hex(body), hex(headers), was_claimed)) "
+            f"FROM (SELECT *, {before} AS bytes_before FROM "
+            f"(SELECT id, body, headers, delivered_at IS NOT NULL AS was_claimed {next_rows})) "
+            f"WHERE coalesce(bytes_before, 0) < {_BYTES_IN_ONE_STEP}"
+        )
+        rows = parse_json(self._execute(connection, statement, self.queue).scalar())
+        return [(it[0], unhexlify(it[1]), unhexlify(it[2]), it[3]) for it in rows]
 
     def _rewrite_claim(
         self, connection: Connection, delivery: Delivery, stored: bytes, **changes: Any
