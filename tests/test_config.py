@@ -309,7 +309,7 @@ def test_env_files_expand_earlier_values_but_not_between_single_quotes(tmp_path)
     (tmp_path / ".env").write_text("BASE=/srv\nSECRET='a${BASE}c'\n")
     (tmp_path / ".env.local").write_text("FOLDER=${BASE}/app\n")
 
-    environment = read_environment(tmp_path)
+    environment = read_environment(tmp_path, {})
 
     assert (environment["SECRET"], environment["FOLDER"]) == ("a${BASE}c", "/srv/app")
 

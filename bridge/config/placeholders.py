@@ -4,7 +4,8 @@ import csv
 import json
 import re
 from base64 import urlsafe_b64decode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
@@ -16,6 +17,10 @@ from bridge.text import suggest
 _PLACEHOLDER = re.compile(r"%%|%(env\([^%\s()]*\)|[A-Za-z_][\w.-]*)%")
 _CREDENTIALS = re.compile(r"://([^?\s]*)@")
 _MAX_TEXT = 1024 * 1024
+_MAX_SIZE = 32 * 1024 * 1024
+_SIZE_OF_A_VALUE = 64
+_MAX_DEPTH = 20
+_UNREADABLE = (ValueError, TypeError, OSError, AttributeError, ArithmeticError, csv.Error)
 
 
 class _Unset(ConfigError):
@@ -30,7 +35,9 @@ class Placeholders:
         if app_env := environment.get("APP_ENV"):
             self._parameters.setdefault("kernel.environment", app_env)
         self._environment = environment
-        self._resolved: dict[str, Any] = {}
+        #: Each with its size, which counts again wherever it is used.
+        self._resolved: dict[str, tuple[Any, int]] = {}
+        self._size = 0
         self._resolving: list[str] = []
         self._processors: dict[str, Callable[[Any], Any]] = {
             **_PROCESSORS,
@@ -40,6 +47,7 @@ class Placeholders:
 
     def resolve(self, value: Any, path: KeyPath = ()) -> Any:
         """Replace the placeholders in a tree's keys and values."""
+        self._grow(_SIZE_OF_A_VALUE + len(value) if isinstance(value, str) else _SIZE_OF_A_VALUE)
         if isinstance(value, Mapping):
             return {
                 self.resolve(key, (*path, key)): self.resolve(item, (*path, key))
@@ -65,16 +73,32 @@ class Placeholders:
                 f"There is no parameter '{name}'. {suggest(name, self._parameters)} "
                 "Write %% for a percent sign."
             )
+        if name not in self._resolved:
+            before = self._size
+            with self._expanding(name):
+                value = self.resolve(self._parameters[name], ("parameters", name))
+            self._resolved[name] = value, self._size - before
+        value, size = self._resolved[name]
+        self._grow(size)
+        return value
+
+    @contextmanager
+    def _expanding(self, name: str) -> Iterator[None]:
         if name in self._resolving:
             cycle = " -> ".join([*self._resolving, name])
             raise ConfigError(f"Parameters refer to each other in a circle: {cycle}.")
-        if name not in self._resolved:
-            self._resolving.append(name)
-            try:
-                self._resolved[name] = self.resolve(self._parameters[name], ("parameters", name))
-            finally:
-                self._resolving.pop()
-        return self._resolved[name]
+        if len(self._resolving) == _MAX_DEPTH:
+            raise ConfigError(f"Parameters are nested over {_MAX_DEPTH} deep. Use fewer steps.")
+        self._resolving.append(name)
+        try:
+            yield
+        finally:
+            self._resolving.pop()
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > _MAX_SIZE:
+            raise ConfigError("The parameters expand past 32 MiB. Nest fewer of them.")
 
     def _text(self, text: str) -> Any:
         whole = _PLACEHOLDER.fullmatch(text)
@@ -124,8 +148,9 @@ class Placeholders:
             raise ConfigError(f"Unknown env processor '{processor}'. {suggest(processor, known)}")
         value = self._variable(rest)
         try:
-            return None if value is None else self._processors[processor](value)
-        except (ValueError, TypeError, OSError, AttributeError) as error:
+            with self._expanding(f"env({expression})"):
+                return None if value is None else self._processors[processor](value)
+        except _UNREADABLE as error:
             # The value is left out, as it may be a secret.
             reason = f" ({error.strerror})" if isinstance(error, OSError) else ""
             raise ConfigError(

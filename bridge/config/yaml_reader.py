@@ -41,6 +41,14 @@ class _Decimal(float):
         return self._text
 
 
+class _Loader(yaml.SafeLoader):
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        """The scanner's work grows with the square of the open brackets."""
+        if self.flow_level > _MAX_DEPTH:
+            raise RecursionError
+        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+
+
 class YamlFile:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -56,7 +64,7 @@ class YamlFile:
                 content = file.read(_MAX_BYTES + 1)
             if len(content) > _MAX_BYTES:
                 raise ConfigError("The file passes 2 MiB. Split it up.", where=str(self._path))
-            node: yaml.Node | None = yaml.compose(content, yaml.SafeLoader)
+            node: yaml.Node | None = yaml.compose(content, _Loader)
         except OSError as error:
             raise ConfigError(f"Cannot read {self._path}: {error.strerror}.") from None
         except yaml.MarkedYAMLError as error:

@@ -36,6 +36,14 @@ def program(*candidates):
     raise NotInstalled(f"{Path(candidates[0]).name} is not installed: run {INSTALL_SCRIPT}")
 
 
+def _has_stopped(process):
+    """A signal takes effect in each thread only when that is next scheduled."""
+    states = (it.read_text() for it in Path(f"/proc/{process.pid}/task").glob("*/stat"))
+    with suppress(OSError):
+        return all(state.rpartition(") ")[2][0] in "TZ" for state in states)
+    return False
+
+
 class Server:
     stop_signal = signal.SIGTERM
     user = None
@@ -105,6 +113,8 @@ class Server:
             for process in [*root.children(recursive=True), root]:
                 with suppress(psutil.NoSuchProcess):
                     process.send_signal(number)
+                    while number == signal.SIGSTOP and not _has_stopped(process):
+                        time.sleep(0.01)
 
     def kill(self):
         self.signal_all(signal.SIGKILL)

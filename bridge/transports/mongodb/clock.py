@@ -1,6 +1,7 @@
 import threading
 import time
 from collections.abc import Callable
+from datetime import UTC
 from typing import Any
 
 _TRUSTED_FOR_US = 30_000_000
@@ -20,7 +21,9 @@ class ServerClock:
 
     def now(self) -> int:
         if (asked := _ticks()) >= self._ask_at:
-            theirs = round(self._client().admin.command("hello")["localTime"].timestamp() * 1e6)
+            # The reply to a command has naive times, whatever the client's settings are.
+            server_time = self._client().admin.command("hello")["localTime"].replace(tzinfo=UTC)
+            theirs = round(server_time.timestamp() * 1e6)
             self._offset, self.uncertainty = theirs - _ticks(), _ticks() - asked + 1000
             self._ask_at = asked + _TRUSTED_FOR_US
         return max(_ticks() + self._offset, self._last)
