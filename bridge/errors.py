@@ -1,10 +1,10 @@
 """Every error that the package raises, and the two that handlers raise to steer retries."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from bridge.text import describe, redact
+from bridge.text import describe, redact, suggest
 
 if TYPE_CHECKING:
     from bridge.envelope import Envelope
@@ -108,3 +108,9 @@ class RecoverableError(BridgeError):
 
 class Postponed(RecoverableError):
     """Something that the handler needs is down. The message waits, and is never parked."""
+
+
+def require_known(kind: str, name: str, known: Collection[str]) -> str:
+    if name not in known:
+        raise ConfigError(f"There is no {kind} '{name}'. {suggest(name, known)}")
+    return name

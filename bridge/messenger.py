@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 from bridge.bus import MessageBus
 from bridge.config.buses import ROUTING_KEY_MIDDLEWARE, BusBuilder
-from bridge.config.document import Document
-from bridge.config.loading import Settings, require_known
+from bridge.config.loading import Settings
 from bridge.config.routes import build_router, map_events
 from bridge.config.services import Services
 from bridge.config.subscribers import Subscribers
 from bridge.config.transports import TransportBuilder
+from bridge.config.tree import ConfigTree
 from bridge.envelope import Envelope
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, require_known
 from bridge.handlers.discovery import Handler
 from bridge.handlers.registry import HandlerRegistry
 from bridge.messages import NamedMessage
@@ -45,11 +45,11 @@ _RESOLVER = "messenger.bridge.routing.app_id_routing_key_resolver"
 class Messenger:
     """An application's buses and transports. Building one connects to nothing."""
 
-    def __init__(self, document: Document, container: Any = None) -> None:
-        self.settings = settings = Settings(document)
+    def __init__(self, tree: ConfigTree, container: Any = None) -> None:
+        self.settings = settings = Settings(tree)
         self.catalog = MessageCatalog()
         self.buses = {name: MessageBus(name) for name in settings.buses}
-        self.services = Services(settings.services, container, document)
+        self.services = Services(settings.services, container, tree)
         self._offer_built_in_services()
         self.services.check()
 
@@ -92,14 +92,14 @@ class Messenger:
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str], *, container: Any = None) -> Self:
         """The providers of a dependency-injector `container` become `@services`."""
-        return cls(Document.from_file(Path(path)), container)
+        return cls(ConfigTree.from_file(Path(path)), container)
 
     @classmethod
     def from_dict(
         cls, config: Mapping[str, Any], *, root: str | os.PathLike[str] = ".", container: Any = None
     ) -> Self:
         """Takes what the YAML file would hold. Objects may stand in for their dotted paths."""
-        return cls(Document.from_dict(config, Path(root)), container)
+        return cls(ConfigTree.from_dict(config, Path(root)), container)
 
     def bus(self, name: str | None = None) -> MessageBus:
         return self.buses[require_known("bus", name or self.settings.default_bus, self.buses)]
@@ -139,7 +139,7 @@ class Messenger:
     ) -> Worker:
         """A worker to `run()` once. Another thread can `stop()` it. `listeners` are its alone."""
         subscribed = self._listeners + [pair for it in listeners for pair in subscriptions_of(it)]
-        parsed = WorkerSettings(**settings)
+        parsed = WorkerSettings.parse(settings)
         names = [name for it in transports for name in ([it] if isinstance(it, str) else it)]
         queues = self.queues_of(names or self.consumable, parsed.queues)
         self.bus(parsed.bus)
@@ -158,14 +158,8 @@ class Messenger:
     @property
     def consumable(self) -> list[str]:
         """Every transport with queues, except failure transports."""
-        failure_senders = {source.failure_sender for source in self.sources.values()}
-        return [
-            name
-            for name, source in self.sources.items()
-            if _has_queues(source)
-            and source.sender not in failure_senders
-            and name != self.settings.messenger.failure_transport
-        ]
+        sources = self.sources.items()
+        return [name for name, it in sources if _has_queues(it) and not it.holds_failures]
 
     @property
     def publishing(self) -> "Publishing":
@@ -256,7 +250,7 @@ class Messenger:
         settings = self.settings
         found = Subscribers(self.services, self.catalog, self.buses, settings.messenger.transports)
         for name in self.services.names:
-            with settings.document.at("services", name):
+            with settings.tree.at("services", name):
                 found.add_service(name)
         for index, entry in enumerate(settings.messenger.subscribers):
             with settings.at("subscribers", index):

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 
 _CREDENTIALS = re.compile(r"://(?:(?!://)\S)*@")
 _SECRET_OPTION = re.compile(
-    r"\b(\w*password|passwd|pwd|\w*auth(?:\[\w*\])?)=[^&\s'\"]+", re.IGNORECASE
+    r"\b(\w*password|passwd|pwd|api_key|\w*auth(?:\[\w*\])?)=[^&\s'\"]+", re.IGNORECASE
 )
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 

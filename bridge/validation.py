@@ -25,7 +25,7 @@ def _seconds(value: object) -> object:
     return float(match[1]) * _UNITS.get(match[2], _UNITS[match[2][0]])
 
 
-def parse_bytes(size: object) -> object:
+def _bytes(size: object) -> object:
     """Symfony's `128M`, in powers of 1024."""
     if not isinstance(size, str):
         return size
@@ -36,6 +36,7 @@ def parse_bytes(size: object) -> object:
 
 
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+ByteSize = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 #: A list that may be written as its only item.
 OneOrMany = Annotated[
     list[Item], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -135,3 +136,13 @@ def _section_in(annotation: Any) -> type[Section] | None:
     if isinstance(annotation, type) and issubclass(annotation, Section):
         return annotation
     return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
+    """Mappings merge key by key. Anything else, lists included, is replaced."""
+    merged = dict(base)
+    for key, value in override.items():
+        if isinstance(merged.get(key), Mapping) and isinstance(value, Mapping | None):
+            value = merge(merged[key], value or {})
+        merged[key] = value
+    return merged

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 class Proxy:
     def __init__(self, target_port):
-        self._target = ("127.0.0.1", target_port)
+        self.target_port = target_port
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         self._sockets = set()
@@ -42,7 +42,8 @@ class Proxy:
                 threading.Thread(target=self._serve, args=[client], daemon=True).start()
 
     def _serve(self, client):
-        with suppress(OSError), client, socket.create_connection(self._target) as server:
+        target = ("127.0.0.1", self.target_port)
+        with suppress(OSError), client, socket.create_connection(target) as server:
             self._sockets |= {client, server}
             replies = threading.Thread(target=self._pump, args=[server, client], daemon=True)
             replies.start()

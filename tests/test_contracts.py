@@ -15,10 +15,10 @@ import enum
 from dataclasses import dataclass, field
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Literal
+from typing import Any, Literal
 from uuid import UUID
 from marshmallow import Schema, fields
-from pydantic import BaseModel, Field, field_validator
+from pydantic import AwareDatetime, BaseModel, Field, field_validator
 from bridge import NamedMessage, NamedModel, handler
 
 class Kind(enum.Enum):
@@ -89,6 +89,11 @@ PAIRS = {
     "cents": ("a: Decimal", "a: int", "valid integer"),
     "loaded": ("order_id: str", MARSHMALLOW % "Integer()", "Not a valid integer"),
     "dumped": (MARSHMALLOW % "Integer(allow_none=True)", "order_id: int", "not None"),
+    "share": ("a: float = Field(ge=0, le=1)", "a: int", "fractional"),
+    "zoned": ("a: datetime", "a: AwareDatetime", "timezone"),
+    "keyed": ("a: dict[Kind, int]", "a: dict[Literal['gift'], int]", "not 'sale'"),
+    "loose": ("a: dict[str, Any]", "a: dict[str, str]", "valid string"),
+    "lengthy": ("a: str", "a: str = Field(max_length=10)", "at most 10"),
     "fewer": ("a: int\nb: str", "a: int", None),
     "wider": ("a: int\nb: Kind\nc: UUID", "a: float | None\nb: str\nc: str", None),
     "optional": ("a: int", "a: int\nb: int = 0", None),
@@ -153,8 +158,18 @@ def test_lint_finds_classes_in_a_routed_package_and_reports_a_broken_module(tmp_
     assert "ZeroDivisionError" in lint(tmp_path, status=2)
 
 
-def test_lint_says_when_it_could_not_check(tmp_path):
-    body = {"placed": "a: str = Field(pattern='^zq9$')"}
+def test_a_plain_queue_belongs_to_the_service_that_handles_its_messages(tmp_path):
+    plain = {"options": {"queue_name": "jobs"}}
+    services(tmp_path, {"placed": "a: str"}, {"placed": "a: int"}, producer=plain, consumer=plain)
+
+    (finding,) = lint(tmp_path, status=2).splitlines()
+
+    assert finding.startswith("error: billing cannot read shop.placed from shop")
+
+
+@pytest.mark.parametrize("kind", ["str", "str | None"])
+def test_lint_says_when_it_could_not_check(tmp_path, kind):
+    body = {"placed": f"a: {kind} = Field(pattern='^zq9$')"}
 
     assert "is not checked" in lint(services(tmp_path, body, body), status=0)
 

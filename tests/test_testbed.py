@@ -6,9 +6,9 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import Session
 
 from bridge import ConfigError, InvalidMessage, MessageBus
-from bridge.config.document import Document
+from bridge.config.tree import ConfigTree
 from bridge.errors import UnknownMessage
-from bridge.stamps import DelayStamp, TransactionStamp
+from bridge.stamps import DelayStamp, HeadersStamp, TransactionStamp
 from tests.support.apps import Ping, Pong
 from tests.support.projects import ROOT, write
 
@@ -18,7 +18,7 @@ NOWHERE = "amqp://127.0.0.1:1"
 def add(testbed, *subscribers, **settings):
     defaults = {"transports": {"work": NOWHERE}, "routing": {"*": "work"}}
     config = {"messenger": {"subscribers": list(subscribers), **defaults, **settings}}
-    return testbed.add(Document.from_dict(config, ROOT))
+    return testbed.add(ConfigTree.from_dict(config, ROOT))
 
 
 def test_the_examples_talk_through_one_exchange(testbed):
@@ -160,3 +160,25 @@ def test_two_applications_with_one_module_name_are_refused(testbed, tmp_path):
 
     with pytest.raises(ConfigError, match="both have the module 'twin_app'"):
         testbed.load(write(tmp_path / "b", files) / "messenger.yaml")
+
+
+def test_an_unset_dsn_can_be_any_broker(testbed):
+    queues = {it: {"binding_arguments": {"x-match": "all", "country": it}} for it in ("pl", "de")}
+    options = {"exchange": {"name": "e", "type": "headers"}, "queues": queues, "keep_handled": 5}
+    messenger = add(testbed, transports={"work": {"dsn": "%env(NOT_SET)%", "options": options}})
+
+    messenger.dispatch(Ping(), HeadersStamp({"country": "de"}))
+
+    assert [messenger.transport("work").count(it).ready for it in queues] == [0, 1]
+
+
+def test_a_shared_plain_queue_is_left_to_the_application_that_handles_it(testbed):
+    def handle(message: Ping):
+        pass
+
+    transports = {"work": {"dsn": "%env(NOT_SET)%", "options": {"queue_name": "jobs"}}}
+    producer = add(testbed, transports=transports, routing={Ping: "work"})
+    add(testbed, handle, transports=transports, routing={})
+    producer.dispatch(Ping())
+
+    assert testbed.drain() == 1

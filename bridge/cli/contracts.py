@@ -31,17 +31,19 @@ def lint(
     output: FormatOption = Format.txt,
 ) -> None:
     """Check the configuration and its classes. Given several files, check that they fit."""
+    from bridge.cli.offline import open_offline
     from bridge.inspection.agreement import findings_across
     from bridge.inspection.lint import findings_for
     from bridge.inspection.services import loading
 
     session = session_of(context)
     if files and len(files) > 1:
-        with loading(files) as services:
+        with loading(files, open_offline) as services:
             findings = list(dict.fromkeys(findings_across(services)))
         verdict = f"{', '.join(service.name for service in services)}: the services fit together."
     else:
-        session.config = files[0] if files else session.config
+        if files:
+            session.config, session.host = files[0], None
         findings = list(findings_for(session.messenger))
         verdict = f"{'The configuration' if session.host else session.config} is valid."
     if output is Format.json:
@@ -58,10 +60,11 @@ def lint(
 @commands.command()
 def graph(context: typer.Context, files: Files = None) -> None:
     """Print a Mermaid picture of who sends what to whom."""
+    from bridge.cli.offline import open_offline
     from bridge.inspection.graph import mermaid
     from bridge.inspection.services import loading
 
-    with loading(files or [session_of(context).config]) as services:
+    with loading(files or [session_of(context).config], open_offline) as services:
         print(mermaid(services))
 
 
@@ -75,12 +78,13 @@ def asyncapi(
     """Print an AsyncAPI 3 document of what this service sends and receives."""
     import yaml
 
+    from bridge.cli.offline import open_offline
     from bridge.inspection.asyncapi import AsyncApi
-    from bridge.inspection.services import open_offline
 
     session = session_of(context)
     with redirect_stdout(sys.stderr):
-        messenger = session.messenger if session.host else open_offline(session.config)
+        has_no_file = session.host and not session.host.config
+        messenger = session.messenger if has_no_file else open_offline(session.config)
         document = AsyncApi(messenger, title or messenger.settings.root.name, version).document
     if output is DocumentFormat.json:
         print_json(document)

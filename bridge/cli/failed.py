@@ -23,7 +23,8 @@ from bridge.text import printable
 
 if TYPE_CHECKING:
     from bridge.messenger import Messenger
-    from bridge.worker.failures import Outcome, Selection, StoredMessage
+    from bridge.worker.failures import Outcome, Selection
+    from bridge.worker.stored import StoredMessage
 
 commands = typer.Typer()
 

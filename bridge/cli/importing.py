@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from bridge.cli.session import session_of
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, require_known
 
 commands = typer.Typer()
 
@@ -38,7 +38,6 @@ def import_files(
 ) -> None:
     """Import files into the database. Exits with 1 if a row was rejected."""
     from bridge.cli.import_run import ImportRun
-    from bridge.config.loading import require_known
 
     messenger = session_of(context).messenger
     known = messenger.importers

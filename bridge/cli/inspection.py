@@ -52,7 +52,7 @@ def peek(
 ) -> None:
     """List queued messages with their state, and leave them there."""
     from bridge.transports.topology import handled_queue
-    from bridge.worker.failures import StoredMessage
+    from bridge.worker.stored import StoredMessage
 
     messenger = session_of(context).messenger
     queues = messenger.queues_of([transport], [queue] if queue else [])

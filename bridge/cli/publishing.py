@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from bridge.cli.output import progress_bar
 from bridge.cli.session import session_of
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, require_known
 from bridge.text import printable
 
 if TYPE_CHECKING:
@@ -122,7 +122,6 @@ def audit(
 
 
 def _pipelines(publishing: "Publishing", names: str | None, ids: str | None) -> list["Pipeline"]:
-    from bridge.config.loading import require_known
 
     known = publishing.pipelines
     chosen = [known[require_known("resource", it, known)] for it in _split(names) or known]

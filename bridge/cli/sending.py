@@ -43,11 +43,11 @@ def dispatch(
 ) -> None:
     """Dispatch one message."""
     from bridge import stamps
-    from bridge.inspection.survey import Survey
+    from bridge.inspection.discovery import known_classes
     from bridge.serializer.formats import SYMFONY_FORMAT
 
     messenger = session_of(context).messenger
-    classes = Survey(messenger).classes
+    classes = known_classes(messenger)
     if name not in classes:
         raise ConfigError(
             f"No known message is named '{name}'. {suggest(name, classes)} To make one known, "

@@ -28,6 +28,7 @@ class Host(NamedTuple):
     get_messenger: Callable[[], "Messenger"]
     #: What stands for `messenger` on a command line.
     command: Sequence[str]
+    config: Path | None
 
 
 class Session:
@@ -36,7 +37,7 @@ class Session:
     ) -> None:
         from bridge.logs import JsonFormatter, TextFormatter
 
-        self.config = config
+        self.config = (host and host.config) or config
         self.host = host
         self._options = [f"--log-format={log_format}", *(["-v"] if verbose else [])]
         output = logging.StreamHandler()
@@ -81,11 +82,11 @@ def session_of(context: typer.Context) -> Session:
 
 def complete_transport(context: typer.Context, incomplete: str) -> list[str]:
     """For the shell. It reads the file, and imports none of the project's code."""
-    from bridge.config.document import Document
+    from bridge.config.tree import ConfigTree
 
     try:
         config = context.find_root().params.get("config") or "config/messenger.yaml"
-        names = Document.from_file(Path(config)).data["messenger"]["transports"]
+        names = ConfigTree.from_file(Path(config)).data["messenger"]["transports"]
         return [str(name) for name in names if str(name).startswith(incomplete)]
     except (ConfigError, LookupError, TypeError):
         return []

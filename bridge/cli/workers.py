@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from bridge.cli.metrics import MetricsAddress, counting_in_worker, serving_for_workers
 from bridge.cli.session import Session, session_of, transport_argument
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, require_known
 
 if TYPE_CHECKING:
     from bridge.worker.supervisor import Child
@@ -103,7 +103,6 @@ def run(
     metrics: MetricsAddress = None,
 ) -> None:
     """Run the configured consumers, and restart any that exits."""
-    from bridge.config.loading import require_known
     from bridge.worker.supervisor import Supervisor
 
     session = session_of(context)
@@ -128,7 +127,7 @@ def run(
 @commands.command("stop-workers")
 def stop_workers(context: typer.Context) -> None:
     """Ask this project's running workers to finish their messages and exit."""
-    from bridge.worker.monitor import request_stop
+    from bridge.worker.control_files import request_stop
 
     runtime_dir = session_of(context).messenger.runtime_dir
     try:

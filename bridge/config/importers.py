@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from bridge.config.importing import import_object
+from bridge.config.dotted_paths import import_object
 from bridge.config.loading import Settings
 from bridge.config.services import Services
 from bridge.errors import ConfigError, UnrecoverableError

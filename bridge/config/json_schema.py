@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
-from bridge.config.document import Import
 from bridge.config.schema import Config
+from bridge.config.tree import Import
 from bridge.importer.settings import ImporterConfig
 from bridge.publish.settings import PublishConfig
 from bridge.transports.options import BUILT_IN

@@ -1,18 +1,17 @@
-"""A document, with its placeholders filled in and its keys validated."""
+"""The configuration, with its placeholders filled in and its keys validated."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from bridge.config.document import Document
 from bridge.config.placeholders import Placeholders
 from bridge.config.schema import BusConfig, Config, TransportConfig
 from bridge.config.services import mark_references
-from bridge.errors import ConfigError
+from bridge.config.tree import ConfigTree
+from bridge.errors import ConfigError, require_known
 from bridge.extras import needing_extras
 from bridge.serializer.formats import IMPLICIT_BUS, SYMFONY_FORMAT
-from bridge.text import suggest
 from bridge.transports.dsn import Dsn
 
 if TYPE_CHECKING:
@@ -22,15 +21,15 @@ EVENTS_MAPPING = "messenger.bridge.subscriber_events_mapping"
 
 
 class Settings:
-    def __init__(self, document: Document) -> None:
-        self.document = document
-        self.root = document.root
+    def __init__(self, tree: ConfigTree) -> None:
+        self.tree = tree
+        self.root = tree.root
         if str(self.root) not in sys.path:
             sys.path.insert(0, str(self.root))
-        with document.at():
-            rest = dict(document.data)
+        with tree.at():
+            rest = dict(tree.data)
             parameters = Config.parse({"parameters": rest.pop("parameters", None)}).parameters
-            placeholders = Placeholders(parameters, document.environment, self.root)
+            placeholders = Placeholders(parameters, tree.environment, self.root)
             if isinstance(services := rest.get("services"), Mapping):
                 rest["services"] = {name: _with_references(it) for name, it in services.items()}
             config = Config.parse(placeholders.resolve(rest))
@@ -46,7 +45,7 @@ class Settings:
 
     def at(self, *path: Any) -> AbstractContextManager[None]:
         """Locate errors at a key under `messenger:`."""
-        return self.document.at("messenger", *path)
+        return self.tree.at("messenger", *path)
 
     def connection_url(self, name: str) -> str:
         urls = self.messenger.connections
@@ -72,12 +71,6 @@ class Settings:
                 f"With several buses, set default_bus to one of: {', '.join(self.buses)}."
             )
         return require_known("bus", name or next(iter(self.buses)), self.buses)
-
-
-def require_known(kind: str, name: str, known: Collection[str]) -> str:
-    if name not in known:
-        raise ConfigError(f"There is no {kind} '{name}'. {suggest(name, known)}")
-    return name
 
 
 def _with_references(service: Any) -> Any:

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from bridge.config.loading import Settings, require_known
+from bridge.config.loading import Settings
 from bridge.config.services import Services
 from bridge.envelope import Envelope
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, require_known
 from bridge.handlers.declaration import HandlerOptions
 from bridge.handlers.discovery import Handler
 from bridge.messages import is_message_class
@@ -28,7 +28,7 @@ from bridge.publish.events import (
 from bridge.publish.pipeline import CHUNK, Pipeline
 from bridge.publish.publisher import Publisher
 from bridge.publish.publishing import Publishing
-from bridge.publish.settings import DEFAULT_QUEUE, PublishConfig, ResourceConfig
+from bridge.publish.settings import DEFAULT_QUEUE, OUTBOX, PublishConfig, ResourceConfig
 from bridge.publish.source import SourceTable
 from bridge.publish.synchronizer import Synchronizer
 from bridge.publish.targets import open_target
@@ -39,8 +39,6 @@ from bridge.serializer.formats import SYMFONY_FORMAT
 from bridge.text import qualified_name, suggest
 from bridge.transports.sql.transport import SqlTransport
 from bridge.worker.source import Source
-
-OUTBOX = "publish.outbox"
 
 # Short, since one change on an idle system waits this long for company.
 _BATCH = HandlerOptions(batch_size=CHUNK, batch_timeout=0.025)
@@ -224,7 +222,7 @@ class PublishBuilder:
         """We write in a transaction, so a queue on another broker is reached by an outbox."""
         source = sources[name]
         sender, topology = source.sender, source.transport.topology
-        serializer = getattr(sender.serializer, "serializer", sender.serializer)
+        serializer = sender.bare_serializer
         carries_events = any(name in queues for queues in self._queues_of.values())
         if carries_events and not (
             isinstance(serializer, SymfonySerializer)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bridge.config.importing import import_object
-from bridge.config.loading import EVENTS_MAPPING, Settings, require_known
-from bridge.errors import ConfigError, UnsupportedMessage
+from bridge.config.dotted_paths import import_object
+from bridge.config.loading import EVENTS_MAPPING, Settings
+from bridge.errors import ConfigError, UnsupportedMessage, require_known
 from bridge.messages import is_message_class
 from bridge.routing.router import Route, Router
 from bridge.serializer import MessageCatalog
@@ -13,11 +13,11 @@ from bridge.serializer import MessageCatalog
 
 def map_events(settings: Settings, catalog: MessageCatalog) -> None:
     mapping = settings.events_mapping or {}
-    with settings.document.at("parameters", EVENTS_MAPPING):
+    with settings.tree.at("parameters", EVENTS_MAPPING):
         if not isinstance(mapping, Mapping):
             raise ConfigError("It should be a block of `message name: class` lines.")
     for name, path in mapping.items():
-        with settings.document.at("parameters", EVENTS_MAPPING, name):
+        with settings.tree.at("parameters", EVENTS_MAPPING, name):
             try:
                 catalog.add(import_object(path), name)
             except (UnsupportedMessage, TypeError, AttributeError):

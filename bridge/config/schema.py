@@ -1,12 +1,15 @@
 """Every key of messenger.yaml."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from bridge.serializer.formats import SYMFONY_FORMAT
-from bridge.validation import Duration, OneOrMany, Section, parse_bytes
+from bridge.validation import ByteSize, Duration, OneOrMany, Section
+from bridge.worker.retry import MultiplierRetryStrategy
+
+_USUAL = MultiplierRetryStrategy()
 
 
 def _empty(kind: Any) -> Any:
@@ -23,8 +26,8 @@ class ServiceConfig(Section):
     # Every service here is public, lazy, autowired and autoconfigured.
     public: bool = True
     lazy: bool = True
-    autowire: bool = True
-    autoconfigure: bool = True
+    autowire: Literal[True] = True
+    autoconfigure: Literal[True] = True
 
     refused: ClassVar = {
         "calls": "do that work in a `factory`",
@@ -60,11 +63,11 @@ class BusConfig(Section):
 
 
 class RetryConfig(Section):
-    max_retries: NonNegativeInt = 3
-    delay: NonNegativeFloat = 1000
-    multiplier: float = Field(default=2, ge=1)
-    max_delay: NonNegativeFloat = 0
-    jitter: float = Field(default=0.1, ge=0, le=1)
+    max_retries: NonNegativeInt = _USUAL.max_retries
+    delay: NonNegativeFloat = _USUAL.delay
+    multiplier: float = Field(default=_USUAL.multiplier, ge=1)
+    max_delay: NonNegativeFloat = _USUAL.max_delay
+    jitter: float = Field(default=_USUAL.jitter, ge=0, le=1)
     service: Any = None
 
     @classmethod
@@ -75,6 +78,7 @@ class RetryConfig(Section):
 class RateConfig(Section):
     limit: PositiveInt
     interval: Duration = 1
+    # Either way the window slides, which never lets more through than a fixed one.
     policy: Literal["fixed_window", "sliding_window"] = "sliding_window"
 
 
@@ -139,7 +143,7 @@ class ConsumerConfig(Section):
     concurrency: PositiveInt = 1
     queues: OneOrMany[str] = _empty(list)
     time_limit: Duration | None = None
-    memory_limit: Annotated[PositiveInt, BeforeValidator(parse_bytes)] | None = None
+    memory_limit: ByteSize | None = None
     handler_timeout: Duration | None = None
 
 

@@ -9,12 +9,12 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from dependency_injector import providers
 
-from bridge.config.document import Document
-from bridge.config.importing import import_object
+from bridge.config.dotted_paths import import_object
 from bridge.config.schema import ServiceConfig
-from bridge.errors import ConfigError
+from bridge.config.tree import ConfigTree
+from bridge.errors import ConfigError, require_known
 from bridge.handlers.discovery import alternatives
-from bridge.text import describe, qualified_name, suggest
+from bridge.text import describe, qualified_name
 
 Provider = Callable[[], Any]
 
@@ -41,9 +41,9 @@ class Services:
     """Providers from the user's own container win over the file's, and those over built-in ones."""
 
     def __init__(
-        self, definitions: Mapping[str, ServiceConfig], container: Any, document: Document
+        self, definitions: Mapping[str, ServiceConfig], container: Any, tree: ConfigTree
     ) -> None:
-        self._document = document
+        self._tree = tree
         self._providers: dict[str, Provider] = {}
         self._types: dict[str, Any] = {}
         for name, provider in getattr(container, "providers", {}).items():
@@ -57,7 +57,7 @@ class Services:
             if name not in self._providers and name != "_defaults"
         }
         if "_defaults" in definitions and not definitions["_defaults"].shared:
-            with document.at("services", "_defaults"):
+            with tree.at("services", "_defaults"):
                 raise ConfigError("Set `shared: false` on each service that needs it.")
         self._defaults: dict[type, Provider] = {}
         self._wiring: list[str] = []
@@ -88,14 +88,13 @@ class Services:
     def provider(self, name: str) -> Provider:
         if name in self._providers:
             return self._providers[name]
-        if name not in self.definitions:
-            raise ConfigError(f"There is no service '{name}'. {suggest(name, self.names)}")
+        require_known("service", name, self.names)
         if name in self._wiring:
             cycle = " -> ".join([*self._wiring, name])
             raise ConfigError(f"Services need each other in a circle: {cycle}.")
         self._wiring.append(name)
         try:
-            with self._document.at("services", name):
+            with self._tree.at("services", name):
                 self._providers[name] = self._define(name, self.definitions[name])
         finally:
             self._wiring.pop()
@@ -105,7 +104,7 @@ class Services:
         """The class of a service, if that is known without building it. None for an alias."""
         if name not in self._types:
             definition = self.definitions[name]
-            with self._document.at("services", name, "class" if definition.class_ else "factory"):
+            with self._tree.at("services", name, "class" if definition.class_ else "factory"):
                 if definition.class_ or not (definition.factory or definition.alias):
                     self._types[name] = import_object(definition.class_ or name)
                 elif definition.alias or isinstance(definition.factory, list):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-from bridge.config.importing import import_object, modules_under
+from bridge.config.dotted_paths import import_object, modules_under
 from bridge.config.services import Services
 from bridge.errors import ConfigError
 from bridge.handlers.declaration import HandlerOptions

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bridge.config.loading import Settings, require_known
+from bridge.config.loading import Settings
 from bridge.config.schema import RateConfig, RetryConfig, TransportConfig
 from bridge.config.services import Services
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, require_known
 from bridge.routing.resolvers import RoutingKeyResolver
 from bridge.routing.sender import Sender
 from bridge.serializer import BusStampEnvelopeSerializer, Serializer
@@ -41,7 +41,7 @@ class TransportBuilder:
                 self._sources[name] = self._source(name, config)
         if default := settings.messenger.failure_transport:
             with settings.at("failure_transport"):
-                self._queue_holder(default)
+                self._queue_holder(default).holds_failures = True
         for name, config in settings.messenger.transports.items():
             source = self._sources[name]
             with settings.at("transports", name, "failure_transport"):
@@ -122,13 +122,13 @@ class TransportBuilder:
                 f"The failure transport '{name}' shares a queue or exchange with '{source.name}', "
                 "so failures and new messages would mix. Give it `options: {queue_name: failed}`."
             )
-        source.failure_sender = failures.sender
+        source.failure_sender, failures.holds_failures = failures.sender, True
 
     def _link_outbox(self, source: Source, name: str | None) -> None:
         if name is None:
             return
         outbox = self._queue_holder(name)
-        if not hasattr(outbox.transport, "send_within"):
+        if not outbox.transport.is_sql:
             raise ConfigError(f"The outbox '{name}' must be an SQL transport.")
         if self._settings.messenger.transports[name].outbox:
             raise ConfigError(f"The outbox '{name}' cannot have an outbox itself. Remove that.")

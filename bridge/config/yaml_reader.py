@@ -46,7 +46,7 @@ class _Loader(yaml.SafeLoader):
         """The scanner's work grows with the square of the open brackets."""
         if self.flow_level > _MAX_DEPTH:
             raise RecursionError
-        super().fetch_flow_collection_start(token_class)  # type: ignore[no-untyped-call]
+        super().fetch_flow_collection_start(token_class)
 
 
 class YamlFile:

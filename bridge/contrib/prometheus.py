@@ -24,6 +24,7 @@ from bridge import headers as names
 from bridge.errors import ConfigError, TransportError
 from bridge.inspection.counting import depths_of
 from bridge.messenger import Messenger
+from bridge.publish.settings import OUTBOX
 from bridge.transports.base import Transport
 from bridge.worker.events import MessageFailed, MessageHandled
 from bridge.worker.source import Source
@@ -93,9 +94,9 @@ class QueueCollector(Collector):
     def _publishing_lags(self) -> Iterator[float]:
         messenger = self._messenger
         resources = messenger.publishing.config.resources.values()
-        wanted = {*messenger.publishing.transports, *(it.queue_group for it in resources)}
+        wanted = {OUTBOX, *messenger.publishing.transports, *(it.queue_group for it in resources)}
         for name, source in messenger.sources.items():
-            for queue in source.queues if name in wanted or name.startswith("publish.") else ():
+            for queue in source.queues if name in wanted else ():
                 yield source.transport.age_of_oldest(queue) or 0
                 yield from _times_since_first_failure(source.transport, queue)
 

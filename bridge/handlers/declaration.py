@@ -32,7 +32,7 @@ class HandlerOptions:
                 raise ConfigError(f"{owner} has no option '{name}'. {suggest(name, known)}")
             if name == "priority" and not isinstance(value, int):
                 raise ConfigError(f"The priority of {owner} must be an integer, not {value!r}.")
-            if name in ("batch_size", "batch_timeout", "timeout") and value is not None:
+            if name == "batch_timeout" or (name in ("batch_size", "timeout") and value is not None):
                 kind = int if name == "batch_size" else int | float
                 if not isinstance(value, kind) or not value > 0:
                     raise ConfigError(

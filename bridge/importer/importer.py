@@ -12,7 +12,6 @@ from typing import Any
 
 from sqlalchemy import Connection, Table
 
-from bridge.envelope import Envelope
 from bridge.errors import InvalidMessage, MessageRejected, Postponed, TransportError
 from bridge.importer.chunks import Chunk
 from bridge.importer.files import SourceFile, UnreadableFile
@@ -25,9 +24,8 @@ from bridge.importer.schemas import NoSchema, Schema, TableSchema
 from bridge.importer.settings import ImporterConfig
 from bridge.importer.storing import ChunkStore, Step
 from bridge.importer.writers import TableWriter, Writer, prepare_for_import
-from bridge.routing.sender import Sender, new_message_id
+from bridge.routing.sender import Sender
 from bridge.routing.unrouted import Unroutable
-from bridge.stamps import MessageIdStamp
 from bridge.text import printable, shorten
 from bridge.transports.sql.database import Database
 from bridge.transports.sql.tables import reflect
@@ -139,7 +137,7 @@ class Importer:
     def send(self, chunk: Chunk, sender: Sender) -> list[Reject]:
         """A chunk that is too big for the broker is halved. Returns rows that are, even alone."""
         try:
-            packet = sender.pack(Envelope(chunk, [MessageIdStamp(new_message_id())]))
+            packet = sender.pack_new(chunk)
             sender.first_stop.deliver([packet])
         except Unroutable:
             raise

@@ -82,13 +82,13 @@ def _misreadings(
     producer: Service, outlet: Outlet, consumer: Service, inlet: Inlet
 ) -> Iterator[Finding]:
     subject = f"{outlet.message} from {producer.name}"
+    if outlet.has_untried_types and consumer is not producer:
+        yield Finding(
+            "warning",
+            f"Whether {consumer.name} can read {subject} is not checked in full: a pattern or "
+            f"validator of {outlet.class_name} refuses all that was tried. Give it `examples`.",
+        )
     if not outlet.samples:
-        if consumer is not producer:
-            yield Finding(
-                "warning",
-                f"Whether {consumer.name} can read {subject} is not checked: no value that was "
-                f"tried makes a valid {outlet.class_name}. Give its fields `examples`.",
-            )
         return
     reading = consumer.read(inlet, outlet)
     for problem in reading.problems[:_PROBLEMS_SHOWN]:

@@ -89,7 +89,7 @@ class AsyncApi:
         }
 
     def _message(self, message_class: type[NamedMessage], source: Source) -> str:
-        codec, serializer = self._contract.codec(message_class), source.sender.serializer
+        codec = self._contract.codec(message_class)
         name = _identifier(codec.name)
         schema = codec.json_schema("serialization", f"{_SCHEMAS}{name}.{{model}}")
         inner = {f"{name}.{title}": it for title, it in schema.pop("$defs", {}).items()}
@@ -100,7 +100,7 @@ class AsyncApi:
             names.CORRELATION_ID: {"type": "string"},
             names.CAUSATION_ID: {"type": "string"},
         }
-        if isinstance(getattr(serializer, "serializer", serializer), BridgeSerializer):
+        if isinstance(source.sender.bare_serializer, BridgeSerializer):
             name += ".wrapped"
             text = {"type": "string", "contentMediaType": "application/json"}
             fields = {"type": {"const": codec.name}, "payload": text | {"contentSchema": payload}}

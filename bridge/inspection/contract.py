@@ -11,8 +11,8 @@ from pydantic_core import to_json
 from bridge.envelope import Envelope
 from bridge.errors import BridgeError, UnknownMessage, UnsupportedMessage
 from bridge.headers import Headers
-from bridge.inspection.samples import samples_of
-from bridge.inspection.survey import Survey, meeting_place
+from bridge.inspection.discovery import known_classes, meeting_place, only_sends_to
+from bridge.inspection.samples import has_unmet_pattern, samples_of
 from bridge.messages import NamedMessage
 from bridge.messenger import Messenger
 from bridge.middleware import RoutingKeyMiddleware
@@ -49,6 +49,7 @@ class Outlet(Endpoint):
     fields: list[str]
     #: What the real serializer wrote, for values that cover the class's types.
     samples: list[Sample]
+    has_untried_types: bool
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Inlet(Endpoint):
     queue: str
     binding_keys: list[str]
     ignores_unknown: bool
+    is_only_sent_to: bool
 
     def takes(self, outlet: Outlet, binding_keys: Sequence[str] | None = None) -> bool:
         if (self.place, self.exchange) != (outlet.place, outlet.exchange):
@@ -91,7 +93,7 @@ class Contract:
 
     def sent(self) -> Iterator[tuple[type[NamedMessage], Source]]:
         messenger = self._messenger
-        for message_class in dict.fromkeys(Survey(messenger).classes.values()):
+        for message_class in dict.fromkeys(known_classes(messenger).values()):
             is_handled = self.is_handled(message_class)
             for name in messenger.router.senders_of(message_class, is_handled=is_handled):
                 source = messenger.sources[name]
@@ -121,16 +123,23 @@ class Contract:
             qualified_name(message_class),
             self._routing_keys(source, messages or [object.__new__(message_class)]),
             source.queues,
-            self._fields(message_class),
+            _field_names(self._schema(message_class)),
             list(samples.items()),
+            not samples or has_unmet_pattern(self._schema(message_class)),
         )
 
     def inlets(self) -> list[Inlet]:
         sources = map(self._messenger.source, self._messenger.consumable)
         return [
-            Inlet(*self._endpoint(source), queue, options.binding_keys, source.ignores_unknown)
+            Inlet(
+                *self._endpoint(source),
+                queue,
+                options.binding_keys,
+                source.ignores_unknown,
+                only_sends_to(self._messenger, source),
+            )
             for source in sources
-            if not source.is_outbox and not source.name.startswith(("publish.", "import."))
+            if not source.is_outbox
             for queue, options in source.transport.topology.queues.items()
         ]
 
@@ -150,7 +159,9 @@ class Contract:
                     problems.setdefault(problem.partition(", not ")[0], problem)
         if message_class is None:
             return Reading(problems=[*problems.values()])
-        fields = [] if hasattr(message_class, "upgrade") else self._fields(message_class)
+        fields = (
+            [] if hasattr(message_class, "upgrade") else _field_names(self._schema(message_class))
+        )
         is_handled = self.is_handled(message_class, transport)
         return Reading(qualified_name(message_class), is_handled, [*problems.values()], fields)
 
@@ -179,10 +190,10 @@ class Contract:
                     messages.append(codec.load(to_json(sample)))
         return messages
 
-    def _fields(self, message_class: type[NamedMessage]) -> list[str]:
+    def _schema(self, message_class: type[NamedMessage]) -> Any:
         with suppress(UnsupportedMessage):
-            return list(self.codec(message_class).json_schema("validation").get("properties", ()))
-        return []
+            return self.codec(message_class).json_schema("validation")
+        return {}
 
     def _routing_keys(self, source: Source, messages: Sequence[Any]) -> list[str]:
         if not source.transport.topology.is_selective:
@@ -195,3 +206,9 @@ class Contract:
                 with suppress(Exception):  # A resolver may need a request, or a field.
                     keys[resolve(message)] = None
         return list(keys) or [messages[0].message_name]
+
+
+def _field_names(schema: Any) -> list[str]:
+    """Those of nested objects too."""
+    objects = [schema, *schema.get("$defs", {}).values()]
+    return list(dict.fromkeys(name for it in objects for name in it.get("properties", ())))

@@ -31,15 +31,11 @@ class QueueDepth(NamedTuple):
 def depths_of(source: Source) -> list[QueueDepth]:
     """Its own queues, and then that of its exchange's unrouted messages."""
     transport, topology = source.transport, source.transport.topology
-    depths = [
-        QueueDepth(
-            queue,
-            *transport.count(queue),
-            failed=transport.count(error_queue(queue)).ready,
-            oldest=transport.age_of_oldest(queue),
-        )
-        for queue in source.queues
-    ]
+    depths = []
+    for queue in source.queues:
+        counts, failed = transport.count(queue), transport.count(error_queue(queue)).ready
+        failed += counts.ready if source.holds_failures else 0
+        depths.append(QueueDepth(queue, *counts, failed, transport.age_of_oldest(queue)))
     if topology.exchange:
         queue = topology.unrouted_queue
         depths.append(QueueDepth(queue, transport.count(queue).ready, is_unrouted=True))

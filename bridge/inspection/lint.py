@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bridge.errors import UnsupportedMessage
 from bridge.handlers import Subscriber
 from bridge.handlers.discovery import declares_handlers
-from bridge.inspection.survey import Survey
+from bridge.inspection.discovery import known_classes
 from bridge.messages import NamedMessage
 from bridge.messenger import Messenger
 from bridge.serializer import SymfonySerializer
@@ -21,7 +21,7 @@ class Finding(NamedTuple):
 
 
 def findings_for(messenger: Messenger) -> Iterator[Finding]:
-    classes = Survey(messenger).classes
+    classes = known_classes(messenger)
     for message_class in dict.fromkeys(classes.values()):
         yield from _check_message(messenger, message_class)
     yield from _idle_subscribers()
@@ -37,8 +37,9 @@ def findings_for(messenger: Messenger) -> Iterator[Finding]:
                 yield Finding("warning", f"{problem}, so the topic exchange sends it nothing.")
 
 
-def _idle_subscribers() -> Iterator[Finding]:
-    for subscriber in Subscriber.__subclasses__():
+def _idle_subscribers(base: type[Subscriber] = Subscriber) -> Iterator[Finding]:
+    for subscriber in base.__subclasses__():
+        yield from _idle_subscribers(subscriber)
         if not subscriber.__subclasses__() and not declares_handlers(subscriber):
             problem = f"{qualified_name(subscriber)} handles nothing."
             yield Finding("warning", f"{problem} Give it __call__ or handled_messages.")
@@ -59,7 +60,7 @@ def _check_message(messenger: Messenger, message_class: type[NamedMessage]) -> I
         source = messenger.sources[sender]
         if isinstance(source.transport, SyncTransport):
             continue
-        serializer = getattr(source.sender.serializer, "serializer", source.sender.serializer)
+        serializer = source.sender.bare_serializer
         try:
             if hasattr(serializer, "codec"):
                 serializer.codec(message_class)

@@ -1,18 +1,10 @@
 """Describes a messenger from its configuration alone."""
 
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from bridge.config.importing import import_object
-from bridge.errors import ConfigError
 from bridge.handlers.declaration import HandlerOptions
-from bridge.messages import NamedMessage
 from bridge.messenger import Messenger
-from bridge.serializer.catalog import descendants
 from bridge.text import qualified_name
-from bridge.transports.base import Transport
-from bridge.transports.in_memory import InMemoryTransport
 from bridge.worker.source import Source
 
 Row = dict[str, Any]
@@ -21,20 +13,6 @@ Row = dict[str, Any]
 class Survey:
     def __init__(self, messenger: Messenger) -> None:
         self._messenger = messenger
-
-    @cached_property
-    def classes(self) -> dict[str, type[NamedMessage]]:
-        """By name: the classes that can be received, and those that a name or wildcard routes."""
-        router = self._messenger.router
-        for key in router.routes:
-            if isinstance(key, str) and key.endswith(".*"):
-                _import_messages_under(key.removesuffix(".*"))
-        routed = {
-            found.message_name: found
-            for found in descendants(NamedMessage)
-            if "message_name" in vars(found) and router.routes_of(found)
-        }
-        return routed | self._messenger.catalog.classes
 
     def sections(self, only_bus: str | None = None) -> dict[str, list[Row]]:
         messenger = self._messenger
@@ -88,30 +66,6 @@ class Survey:
 
 
 _CONSUMER_KEYS = {"transports", "processes", "max_messages", "cron_run", "concurrency"}
-
-
-def meeting_place(transport: Transport, root: Path) -> str:
-    """Services meet on an exchange that they name, whatever their DSNs are in this environment."""
-    topology = transport.topology
-    if topology.is_selective or topology.exchange_options.name:
-        return "exchanges"
-    return f"memory of {root}" if isinstance(transport, InMemoryTransport) else transport.address
-
-
-def _import_messages_under(prefix: str) -> None:
-    """Only modules that declare a message, since importing others may start things."""
-    try:
-        found = import_object(prefix)
-    except ConfigError as error:
-        if error.__cause__:
-            raise
-        return  # It is a prefix of names, and no module.
-    for folder in map(Path, getattr(found, "__path__", ())):
-        for file in sorted(folder.rglob("*.py")):
-            parts = file.relative_to(folder).with_suffix("").parts
-            is_module = all(part.isidentifier() for part in parts) and "tests" not in parts
-            if is_module and b"message_name =" in file.read_bytes():
-                import_object(".".join([prefix, *parts]).removesuffix(".__init__"))
 
 
 def _title(message_class: type) -> str:

@@ -9,7 +9,7 @@ CallNext = Callable[[Envelope], Envelope]
 Middleware = Callable[[Envelope, CallNext], Envelope]
 
 
-class Link(ABC):
+class ChainedMiddleware(ABC):
     """Middleware of our own. Every message crosses four, so they join the chain directly."""
 
     @abstractmethod
@@ -24,7 +24,7 @@ def chain(middleware: Sequence[Middleware]) -> CallNext:
     if not middleware:
         return lambda envelope: envelope
     first, rest = middleware[0], chain(middleware[1:])
-    if isinstance(first, Link):
+    if isinstance(first, ChainedMiddleware):
         return first.before(rest)
 
     def call(envelope: Envelope) -> Envelope:

@@ -1,9 +1,9 @@
 from bridge.envelope import Envelope
-from bridge.middleware.base import CallNext, Link
+from bridge.middleware.base import CallNext, ChainedMiddleware
 from bridge.stamps import BusNameStamp
 
 
-class BusNameMiddleware(Link):
+class BusNameMiddleware(ChainedMiddleware):
     """Records the bus, so that a worker can hand the message to the same one."""
 
     def __init__(self, bus_name: str) -> None:

@@ -3,7 +3,7 @@ from contextvars import ContextVar
 
 from bridge.envelope import Envelope
 from bridge.errors import HandlerFailed
-from bridge.middleware.base import CallNext, Link
+from bridge.middleware.base import CallNext, ChainedMiddleware
 from bridge.routing.outgoing import current_transaction
 from bridge.stamps import DispatchAfterCurrentBusStamp, HandledStamp
 from bridge.text import qualified_name
@@ -21,7 +21,7 @@ class Deferred(list[tuple[Envelope, CallNext]]):
 deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
 
 
-class DispatchAfterCurrentBusMiddleware(Link):
+class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
     def __init__(self, is_only_sent: Callable[[Envelope], bool]) -> None:
         self._is_only_sent = is_only_sent
 

@@ -10,7 +10,7 @@ from bridge.envelope import Batch, Envelope
 from bridge.errors import HandlerFailed, NoHandlerForMessage
 from bridge.handlers.discovery import Handler
 from bridge.handlers.registry import HandlerRegistry
-from bridge.middleware.base import CallNext, Link
+from bridge.middleware.base import CallNext, ChainedMiddleware
 from bridge.middleware.dispatch_after_current_bus import Deferred, deferred
 from bridge.stamps import HandledStamp, QueryStamp, ReceivedStamp, TimeLimitStamp
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 Suppliers = Mapping[Any, Callable[[Envelope], Any]]
 
 
-class HandleMiddleware(Link):
+class HandleMiddleware(ChainedMiddleware):
     """Runs every handler of a message, even after one has raised."""
 
     def __init__(

@@ -2,10 +2,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from bridge.envelope import Envelope
-from bridge.errors import ConfigError, NoSenderForMessage
+from bridge.errors import NoSenderForMessage, require_known
 from bridge.handlers.registry import HandlerRegistry
 from bridge.messages import name_of
-from bridge.middleware.base import CallNext, Link
+from bridge.middleware.base import CallNext, ChainedMiddleware
 from bridge.routing.outgoing import Outgoing, current_transaction
 from bridge.routing.router import Router
 from bridge.routing.sender import Sender, new_message_id
@@ -17,7 +17,6 @@ from bridge.stamps import (
     TransactionStamp,
     TransportNamesStamp,
 )
-from bridge.text import suggest
 from bridge.transports.in_memory import SyncTransport
 
 _OVERRIDES_ROUTING = {ReceivedStamp, QueryStamp, TransportNamesStamp}
@@ -32,7 +31,7 @@ class _Way(NamedTuple):
     stamps: tuple[SentStamp, ...]
 
 
-class SendMiddleware(Link):
+class SendMiddleware(ChainedMiddleware):
     """Sends a routed message to its transports. It is then handled where it is consumed."""
 
     def __init__(
@@ -112,11 +111,8 @@ class SendMiddleware(Link):
     def _way_through(self, names: Sequence[str]) -> _Way | None:
         if not names:
             return None
-        sync_names = [it for it in names if type(self._named(it).transport) is SyncTransport]
+        for name in names:
+            require_known("transport", name, self._senders)
+        sync_names = [it for it in names if type(self._senders[it].transport) is SyncTransport]
         senders = [self._senders[name] for name in names if name not in sync_names]
         return _Way(senders, sync_names, tuple(map(SentStamp, names)))
-
-    def _named(self, name: str) -> Sender:
-        if name not in self._senders:
-            raise ConfigError(f"There is no transport '{name}'. {suggest(name, self._senders)}")
-        return self._senders[name]

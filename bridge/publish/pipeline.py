@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection
 from sqlalchemy.exc import DBAPIError, IntegrityError
 
-from bridge.envelope import Envelope
 from bridge.errors import BridgeError, Postponed, TransportError
 from bridge.messages import NamedMessage
 from bridge.publish.building import KeyBuilder, Wanted
@@ -23,8 +22,7 @@ from bridge.publish.mirror import Mirror, Row, State
 from bridge.publish.publisher import Publisher
 from bridge.publish.settings import ResourceConfig
 from bridge.publish.source import SourceTable
-from bridge.routing.sender import Sender, new_message_id
-from bridge.stamps import MessageIdStamp
+from bridge.routing.sender import Sender
 from bridge.text import describe
 from bridge.transports.sql.database import Database
 
@@ -233,5 +231,4 @@ def outlasting_outages() -> Iterator[None]:
 
 def _enqueue(sender: Sender, messages: Sequence[NamedMessage], connection: Connection) -> None:
     if messages:
-        envelopes = [Envelope(message, [MessageIdStamp(new_message_id())]) for message in messages]
-        sender.first_stop.deliver_within(connection, list(map(sender.pack, envelopes)))
+        sender.first_stop.deliver_within(connection, list(map(sender.pack_new, messages)))

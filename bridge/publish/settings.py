@@ -8,6 +8,7 @@ from bridge.validation import OneOrMany, Section
 
 DEFAULT_QUEUE = "publish.events"
 DEFAULT_QUEUE_GROUP = "publish.sync"
+OUTBOX = "publish.outbox"
 
 Word = Annotated[str, Field(pattern=r"^[\w.-]+$")]
 

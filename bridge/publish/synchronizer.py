@@ -13,8 +13,8 @@ from bridge.headers import OUTBOX_TARGET
 from bridge.publish.events import Entry, Sync
 from bridge.publish.pipeline import Pipeline, outlasting_outages
 from bridge.publish.targets.base import Target
-from bridge.routing.sender import Sender, new_message_id
-from bridge.stamps import MessageIdStamp, ReceivedStamp
+from bridge.routing.sender import Sender
+from bridge.stamps import ReceivedStamp
 from bridge.text import suggest
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ class Synchronizer:
 
     def _requeue(self, messages: Sequence[Sync], received: ReceivedStamp) -> None:
         sender = self._senders[received.transport_name]
-        packets = [sender.pack(Envelope(it, [MessageIdStamp(new_message_id())])) for it in messages]
+        packets = list(map(sender.pack_new, messages))
         for packet in packets:
             packet.headers.pop(OUTBOX_TARGET, None)
             packet.queue = received.queue

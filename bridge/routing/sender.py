@@ -1,12 +1,9 @@
 """A transport as dispatching sees it: envelopes in, confirmed packets out."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
-
-from pydantic_core import from_json
 
 from bridge import headers as names
 from bridge.awaiting import is_on_loop, wait_for
@@ -17,14 +14,13 @@ from bridge.routing.courier import Courier
 from bridge.routing.resolvers import RoutingKeyResolver
 from bridge.routing.unrouted import UnroutedKeeper
 from bridge.serializer import Serializer
-from bridge.serializer.catalog import php_class_of
+from bridge.serializer.php import require_readable_by_php
 from bridge.stamps import DelayStamp, HeadersStamp, MessageIdStamp, PriorityStamp, RoutingKeyStamp
 from bridge.text import shorten
 from bridge.transports.base import Packet, Transport
-from bridge.transports.options import MAX_KEY_BYTES
+from bridge.transports.options import MAX_ROUTING_KEY_BYTES
 
 _MAX_HEADER_BYTES = 32 * 1024
-_LONG_NUMBER = re.compile(rb"\d{19}")
 _TRAVELLING = {MessageIdStamp, RoutingKeyStamp, DelayStamp, PriorityStamp, HeadersStamp}
 _RESERVED_HEADERS = (names.ANY_STAMP_PREFIX, names.OWN_PREFIX)
 
@@ -55,6 +51,14 @@ class Sender:
     @property
     def first_stop(self) -> "Sender":
         return self.outbox or self
+
+    @property
+    def bare_serializer(self) -> Any:
+        """The one that writes the bytes, without any that wrap it."""
+        serializer = self.serializer
+        while inner := getattr(serializer, "serializer", None):
+            serializer = inner
+        return serializer
 
     def pack(self, envelope: Envelope) -> Packet:
         """The packet for `first_stop`. Raises `InvalidMessage` rather than make a bad one."""
@@ -87,11 +91,15 @@ class Sender:
                 "reference to the data instead, or raise the option max_message_bytes."
             )
         if self._peer_is_symfony:
-            _require_readable_by_php(envelope.message, packet)
+            require_readable_by_php(envelope.message, body, headers)
         if self.outbox:
             headers[names.OUTBOX_TARGET] = self.name
             packet.queue = next(iter(self.outbox.transport.topology.queues))
         return packet
+
+    def pack_new(self, message: Any) -> Packet:
+        """For a message of our own, which needs no bus."""
+        return self.pack(Envelope(message, [MessageIdStamp(new_message_id())]))
 
     def default_key(self, message: Any) -> str:
         topology = self.transport.topology
@@ -114,7 +122,7 @@ class Sender:
             self._unrouted.trim()
 
     def deliver_within(self, connection: Any, packets: Sequence[Packet]) -> None:
-        send = partial(self.transport.send_within, connection)  # type: ignore[attr-defined]
+        send = partial(self.transport.send_within, connection)
         if unrouted := send(packets):
             self._unrouted.settle(unrouted, send)
             self._unrouted.trim(in_background=True)
@@ -140,10 +148,14 @@ def new_message_id() -> str:
 
 
 def _short(text: str, what: str) -> str:
-    if not isinstance(text, str) or not text.isprintable() or len(text.encode()) > MAX_KEY_BYTES:
+    if (
+        not isinstance(text, str)
+        or not text.isprintable()
+        or len(text.encode()) > MAX_ROUTING_KEY_BYTES
+    ):
         raise InvalidMessage(
             f"The {what} {shorten(repr(text), 80)} must be printable text of at most "
-            f"{MAX_KEY_BYTES} bytes."
+            f"{MAX_ROUTING_KEY_BYTES} bytes."
         )
     return text
 
@@ -157,28 +169,3 @@ def _plain_headers(headers: Mapping[str, Any]) -> Mapping[str, Any]:
     if len(repr(headers)) > _MAX_HEADER_BYTES:
         raise InvalidMessage("The headers pass 32 KiB. Put large data in the message itself.")
     return headers
-
-
-def _require_readable_by_php(message: Any, packet: Packet) -> None:
-    names_its_class = names.TYPE in packet.headers
-    if names_its_class and not php_class_of(type(message)):
-        raise InvalidMessage(
-            f"{message.message_name} has no php_class, so Symfony would delete it unread. "
-            f'Add php_class = r"App\\Message\\{type(message).__name__}" to the class.'
-        )
-    if _LONG_NUMBER.search(packet.body):
-        fields = from_json(packet.body)
-        if not names_its_class and isinstance(fields.get("payload"), str):
-            fields = from_json(fields["payload"])
-        if (number := _past_64_bits(fields)) is not None:
-            raise InvalidMessage(
-                f"{message.message_name} holds the integer {shorten(str(number), 40)}, which "
-                "PHP cannot read, so Symfony would delete the message. Send it as a string."
-            )
-
-
-def _past_64_bits(value: Any) -> int | None:
-    if isinstance(value, dict | list):
-        members = value.values() if isinstance(value, dict) else value
-        return next(filter(None, map(_past_64_bits, members)), None)
-    return value if isinstance(value, int) and not -(2**63) <= value < 2**63 else None

@@ -31,8 +31,7 @@ def messenger(request: pytest.FixtureRequest, testbed: "Testbed") -> Iterator["I
         named = request.config.getini("messenger_config") or os.environ.get("MESSENGER_CONFIG")
         yield testbed.load(named or "config/messenger.yaml")
         return
-    from bridge.contrib.django.project import adapt, read_settings, standing_in
+    from bridge.contrib.django.project import in_memory
 
-    loaded = testbed.add(read_settings({"APP_ENV": "test"}))
-    with standing_in(adapt(loaded)):
+    with in_memory(testbed) as loaded:
         yield loaded

@@ -1,8 +1,10 @@
 """A transport in memory that takes the place of a configured one."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+from bridge.routing.topics import Binding
 from bridge.transports.base import Packet, Transport
 from bridge.transports.in_memory import InMemoryBroker, InMemoryTransport
 from bridge.transports.storing import Placement
@@ -17,14 +19,22 @@ class Departure(NamedTuple):
 class StandIn(InMemoryTransport):
     """It has the exchange and queues of the real one, and notes what is sent."""
 
+    _takes_headers_exchange = True
+
     def __init__(
-        self, real: Transport, broker: InMemoryBroker, name: str, departures: list[Departure]
+        self,
+        real: Transport,
+        broker: InMemoryBroker,
+        name: str,
+        departures: list[Departure],
+        joins_any_database: bool,
     ) -> None:
+        """A test often brings a database of its own, which is not the configured one."""
+        self._real, self._joins_any_database = real, joins_any_database
         self._attach(real.address, real.topology, broker)
         self._name = name
         self._departures = departures
-        # What stands in for an unset DSN may be a database too.
-        self._is_sql = hasattr(real, "send_within") or isinstance(real, InMemoryTransport)
+        self.is_sql = real.is_sql
         self._held: list[tuple[list[Placement], Callable[[], bool]]] = []
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
@@ -32,9 +42,29 @@ class StandIn(InMemoryTransport):
         self._departures += [Departure(self._name, it, lambda: False) for it in packets]
         return unrouted
 
+    def place(
+        self, packets: Sequence[Packet], *readers: Any
+    ) -> tuple[list[Placement], list[Packet]]:
+        if self.topology.exchange_type != "headers":
+            return super().place(packets, *readers)
+        bound = [(queue, json.loads(arguments)) for queue, arguments in self._read_bindings()]
+        placements = [(it.queue, it) for it in packets if it.queue] + [
+            (queue, packet)
+            for packet in packets
+            for queue, arguments in bound
+            if packet.queue is None and _has_headers(packet, arguments)
+        ]
+        placed = {packet for _, packet in placements}
+        return placements, [packet for packet in packets if packet not in placed]
+
+    def _bind(self, bindings: Collection[Binding]) -> None:
+        if self.topology.exchange_type == "headers":
+            queues = self.topology.queues.items()
+            bindings = [(name, json.dumps(it.binding_arguments)) for name, it in queues]
+        super()._bind(bindings)
+
     def can_join(self, database_url: Any) -> bool:
-        """Any database will do, since a test often brings its own."""
-        return self._is_sql
+        return self.is_sql if self._joins_any_database else self._real.can_join(database_url)
 
     def send_within(self, connection: Any, packets: Sequence[Packet]) -> list[Packet]:
         """Only a rollback undoes it: many tests run in a transaction that never commits."""
@@ -50,6 +80,12 @@ class StandIn(InMemoryTransport):
         for placements, is_rolled_back in held:
             if not is_rolled_back():
                 self._store(placements)
+
+
+def _has_headers(packet: Packet, arguments: dict[str, Any]) -> bool:
+    wanted = [(name, value) for name, value in arguments.items() if not name.startswith("x-")]
+    enough = any if str(arguments.get("x-match")).startswith("any") else all
+    return enough(packet.headers.get(name) == value for name, value in wanted)
 
 
 class _Watch:

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from bridge import headers as names
-from bridge.config.document import Document
+from bridge.config.tree import ConfigTree
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
 from bridge.headers import Headers
-from bridge.inspection.survey import meeting_place
+from bridge.inspection.discovery import meeting_place, only_sends_to
 from bridge.messenger import Messenger
 from bridge.serializer import Serializer
 from bridge.stamps import MessageIdStamp
@@ -23,7 +23,7 @@ from bridge.testing.stand_in import Departure, StandIn
 from bridge.transports.base import Transport, TransportContext
 from bridge.transports.in_memory import InMemoryBroker, SyncTransport
 from bridge.worker.events import MessageFailed
-from bridge.worker.failures import StoredMessage
+from bridge.worker.stored import StoredMessage
 from bridge.worker.worker import EMPTY
 
 Duration = float | timedelta
@@ -50,7 +50,7 @@ class Testbed(ExitStack):
         self._root = Path(root)
         self._now = 0.0
         self._brokers: dict[str, InMemoryBroker] = {}
-        self._messengers: list[InMemoryMessenger] = []
+        self.messengers: list[InMemoryMessenger] = []
 
     def load(
         self,
@@ -61,17 +61,17 @@ class Testbed(ExitStack):
         container: Any = None,
     ) -> "InMemoryMessenger":
         """`services` replace those of the same name. APP_ENV is `test`, unless `env` has it."""
-        document = Document.from_file(self._root / path, {"APP_ENV": "test", **(env or {})})
+        tree = ConfigTree.from_file(self._root / path, {"APP_ENV": "test", **(env or {})})
         for name, stand_in in (services or {}).items():
-            document.replace_service(name, stand_in)
-        return self.add(document, container)
+            tree.replace_service(name, stand_in)
+        return self.add(tree, container)
 
-    def add(self, document: Document, container: Any = None) -> "InMemoryMessenger":
-        for other in self._messengers:
-            _require_own_modules(document.root, other.settings.root)
-        document.do_without_brokers()
-        self._messengers.append(self.enter_context(InMemoryMessenger(document, container, self)))
-        return self._messengers[-1]
+    def add(self, tree: ConfigTree, container: Any = None) -> "InMemoryMessenger":
+        for other in self.messengers:
+            _require_own_modules(tree.root, other.settings.root)
+        tree.do_without_brokers()
+        self.messengers.append(self.enter_context(InMemoryMessenger(tree, container, self)))
+        return self.messengers[-1]
 
     def broker(self, place: str) -> InMemoryBroker:
         return self._brokers.setdefault(place, InMemoryBroker(clock=lambda: self._now))
@@ -89,7 +89,7 @@ class Testbed(ExitStack):
         __tracebackhide__ = True
         end, handled = self._now + _seconds(within), 0
         while True:
-            while ready := [it for it in self._messengers if it.has_work()]:
+            while ready := [it for it in self.messengers if it.has_work()]:
                 handled += sum(it.work(raise_errors=raise_errors) for it in ready)
             if self._now >= end:
                 return handled
@@ -97,16 +97,16 @@ class Testbed(ExitStack):
             self._now = min([end, *(at for at in due_times if at > self._now)])
 
     async def drain_async(self, *, within: Duration = 0, raise_errors: bool = True) -> int:
-        """For async tests. Async handlers run on a loop of their own, as in a worker."""
+        """For async tests: `drain` in another thread."""
         return await asyncio.to_thread(self.drain, within=within, raise_errors=raise_errors)
 
 
 class InMemoryMessenger(Messenger):
-    def __init__(self, document: Document, container: Any, testbed: Testbed) -> None:
+    def __init__(self, tree: ConfigTree, container: Any, testbed: Testbed) -> None:
         self._testbed = testbed
         self._departures: list[Departure] = []
-        self._messages: dict[str, Any] = {}
-        super().__init__(document, container)
+        self._messages: dict[tuple[str, bytes], Any] = {}
+        super().__init__(tree, container)
         self.drain, self.drain_async = testbed.drain, testbed.drain_async
         self.advance = testbed.advance
         for source in self.sources.values():
@@ -122,7 +122,7 @@ class InMemoryMessenger(Messenger):
             target = headers.get(names.OUTBOX_TARGET)
             is_first = target or (packet.queue is None and not self.source(transport).sender.outbox)
             if is_first and not is_rolled_back():
-                message = self._messages.get(headers.get(names.MESSAGE_ID, ""))
+                message = self._messages.get((headers.get(names.MESSAGE_ID, ""), packet.body))
                 details = headers.get(names.ROUTING_KEY), packet.delay, packet.body, headers
                 found.append(Sent(message, target or transport, *details))
         return found
@@ -130,14 +130,31 @@ class InMemoryMessenger(Messenger):
     @property
     def failed(self) -> list[StoredMessage]:
         """What is parked, each with its `name` and `error`."""
-        return list(self.failures.find(self.failures.select()))
+        ours = {queue for source in self.sources.values() for queue in source.queues}
+        found = self.failures.find(self.failures.select())
+        return [it for it in found if it.delivery.headers.get(names.FAILED_QUEUE) in ours]
 
     def has_work(self) -> bool:
         for source in self.sources.values():
             if isinstance(source.transport, StandIn):
                 source.transport.deliver_held()
-        queues = self.queues_of(self.consumable) if self.consumable else []
-        return any(source.transport.count(queue).ready for source, queue in queues)
+        sources = map(self.source, self._consumed())
+        return any(it.transport.count(queue).ready for it in sources for queue in it.queues)
+
+    def _consumed(self) -> list[str]:
+        """A sender declares a plain queue just as its consumer does."""
+        others = [it for it in self._testbed.messengers if it is not self]
+        theirs = {place for it in others for name in it.consumable for place in it._queues(name)}
+        return [
+            name
+            for name in self.consumable
+            if not (theirs & self._queues(name) and only_sends_to(self, self.source(name)))
+        ]
+
+    def _queues(self, name: str) -> set[tuple[int, str]]:
+        source = self.source(name)
+        broker = getattr(source.transport, "broker", source.transport)
+        return {(id(broker), queue) for queue in source.queues}
 
     def work(self, *, raise_errors: bool) -> int:
         __tracebackhide__ = True
@@ -148,7 +165,8 @@ class InMemoryMessenger(Messenger):
                 errors.append(event.error)
                 event.worker.stop()
 
-        worker = self.worker(listeners=[note], until_empty=True, awaits_retries=False)
+        settings = {"until_empty": True, "awaits_retries": False, "shares_event_loop": False}
+        worker = self.worker(self._consumed(), listeners=[note], **settings)
         handled = worker.run()
         if errors:
             raise errors[0]
@@ -160,22 +178,27 @@ class InMemoryMessenger(Messenger):
         self, dsn: str, options: Mapping[str, Any], context: TransportContext
     ) -> Transport:
         real = super()._create_transport(dsn, options, context)
-        is_written_by_triggers = self.settings.messenger.publish and hasattr(real, "send_within")
+        publish = self.settings.messenger.publish
+        connection = publish and (publish.get("connection") or "default")
+        is_written_by_triggers = connection in context.connections and real.can_join(
+            self.settings.open_database(str(connection)).url
+        )
         if isinstance(real, SyncTransport) or is_written_by_triggers:
             return real
         broker = self._testbed.broker(meeting_place(real, context.root))
-        return StandIn(real, broker, context.transport_name, self._departures)
+        return StandIn(real, broker, context.transport_name, self._departures, not publish)
 
 
 class _Remembering:
-    def __init__(self, serializer: Serializer, messages: dict[str, Any]) -> None:
+    def __init__(self, serializer: Serializer, messages: dict[tuple[str, bytes], Any]) -> None:
         self.serializer = serializer
         self._messages = messages
 
     def encode(self, envelope: Envelope) -> tuple[bytes, Headers]:
+        body, headers = self.serializer.encode(envelope)
         if stamp := envelope.last(MessageIdStamp):
-            self._messages[stamp.message_id] = envelope.message
-        return self.serializer.encode(envelope)
+            self._messages[stamp.message_id, body] = envelope.message
+        return body, headers
 
     def decode(self, body: bytes, headers: Mapping[str, Any]) -> Envelope:
         return self.serializer.decode(body, headers)

@@ -130,6 +130,8 @@ class Transport(ABC):
     topology: Topology
     #: Where it connects, without credentials.
     address: str
+    #: It can be an outbox: it has `can_join` and `send_within`.
+    is_sql = False
 
     @abstractmethod
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
@@ -162,6 +164,10 @@ class Transport(ABC):
     def can_join(self, database_url: Any) -> bool:
         """Whether `send_within` can write in a transaction on that SQLAlchemy URL."""
         return False
+
+    def send_within(self, connection: Any, packets: Sequence[Packet]) -> list[Packet]:
+        """Like `send`, but in the caller's transaction, which decides whether they count."""
+        raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
         """Disconnect. Never raises."""

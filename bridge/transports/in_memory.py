@@ -119,6 +119,16 @@ class SyncTransport(InMemoryTransport):
     """Never holds a message: the send middleware sees it, and has the message handled at once."""
 
 
+class UnknownTransport(InMemoryTransport):
+    """Stands for a DSN that is not set, where nothing will connect. It could be any broker."""
+
+    is_sql = True
+    _takes_headers_exchange = True
+
+    def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
+        super().__init__(dsn, {**options, "keep_handled": None}, context)
+
+
 class _InMemoryReceiver(PollingReceiver):
     def __init__(self, transport: InMemoryTransport, queue: str) -> None:
         super().__init__(transport, queue)

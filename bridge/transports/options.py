@@ -10,9 +10,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt
 
 from bridge.errors import ConfigError
-from bridge.validation import Duration, OneOrMany, Section
+from bridge.validation import Duration, OneOrMany, Section, merge
 
-MAX_KEY_BYTES = 255
+MAX_ROUTING_KEY_BYTES = 255
 
 
 def _at_most(limit: int) -> AfterValidator:
@@ -41,7 +41,7 @@ def _names_as_blocks(queues: object) -> object:
 
 # Symfony's column holds 190 characters, and our own queues add a suffix.
 Name = Annotated[str, Field(min_length=1), _at_most(180)]
-Key = Annotated[str, _at_most(MAX_KEY_BYTES)]
+Key = Annotated[str, _at_most(MAX_ROUTING_KEY_BYTES)]
 Durable = Annotated[int, _only(2, "only 2 (durable) keeps messages through a restart")]
 
 
@@ -193,16 +193,6 @@ class BeanstalkdOptions(Options):
 
 
 BUILT_IN = (AmqpOptions, RedisOptions, SqlOptions, MongoOptions, BeanstalkdOptions)
-
-
-def merge(base: Mapping[str, Any], override: Mapping[str, Any]) -> dict[str, Any]:
-    """Mappings merge key by key. Anything else, lists included, is replaced."""
-    merged = dict(base)
-    for key, value in override.items():
-        if isinstance(merged.get(key), Mapping) and isinstance(value, Mapping | None):
-            value = merge(merged[key], value or {})
-        merged[key] = value
-    return merged
 
 
 def split_query(

@@ -23,8 +23,10 @@ def by_packet(placements: Iterable[Placement]) -> dict[Packet, list[str]]:
 
 
 class StoringTransport(Transport):
+    _takes_headers_exchange = False
+
     def __init__(self, address: str, topology: Topology) -> None:
-        if topology.exchange_type == "headers":
+        if topology.exchange_type == "headers" and not self._takes_headers_exchange:
             raise ConfigError(
                 "A headers exchange needs RabbitMQ. Use a topic exchange, or an amqp:// DSN.",
                 path=("options", "exchange", "type"),

@@ -10,6 +10,8 @@ import pydantic_core
 from bridge.headers import Headers
 
 BODY_ENCODING = "X-Bridge-Body-Encoding"
+#: Keeps stored headers that are not a JSON object.
+RAW_HEADERS = "X-Bridge-Raw-Headers"
 
 
 def to_json(data: object) -> bytes:
@@ -27,6 +29,16 @@ def parse_json(data: bytes) -> Any:
     except ValueError:
         # Slower, but it also reads the half surrogate pairs that a foreign header may hold.
         return json.loads(data.decode())
+
+
+def read_headers(text: bytes) -> Headers:
+    try:
+        headers = parse_json(text)
+    except (ValueError, RecursionError):
+        headers = None
+    if isinstance(headers, dict):
+        return headers
+    return {} if headers == [] else {RAW_HEADERS: text.decode(errors="backslashreplace")}
 
 
 def as_text(body: bytes, headers: Headers, encoding: str = "utf-8") -> tuple[str, Headers]:

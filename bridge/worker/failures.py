@@ -1,23 +1,20 @@
 """Lists, replays and removes parked messages, a chunk at a time."""
 
-import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bridge import headers as names
-from bridge.errors import ConfigError
-from bridge.routing.copies import attempts_of, origin_of, replay_copy
+from bridge.errors import require_known
+from bridge.routing.copies import replay_copy
 from bridge.routing.sender import Sender
 from bridge.serializer import MessageCatalog
-from bridge.serializer.formats import name_on_wire
-from bridge.text import suggest
 from bridge.transports.base import Delivery, Packet
 from bridge.worker.source import Source
+from bridge.worker.stored import StoredMessage
 
 _CHUNK = 200
 
@@ -28,63 +25,6 @@ class Place(NamedTuple):
     sender: Sender
     queue: str
     is_unrouted: bool = False
-
-
-@dataclass(eq=False)
-class StoredMessage:
-    """A message in any queue, described from its bytes and headers alone."""
-
-    delivery: Delivery
-
-    @cached_property
-    def id(self) -> str:
-        delivery = self.delivery
-        if names.FAILURE_ID in delivery.headers:
-            return str(delivery.headers[names.FAILURE_ID])
-        if isinstance(delivery.receipt, int | str):
-            return str(delivery.receipt)
-        content = delivery.body + repr(sorted(delivery.headers.items(), key=repr)).encode()
-        return hashlib.sha256(content).hexdigest()[:12]
-
-    @cached_property
-    def name(self) -> str | None:
-        return name_on_wire(self.delivery.body, self.delivery.headers)
-
-    @cached_property
-    def error(self) -> str | None:
-        kind, text = (
-            names.stamp_field(self.delivery.headers, names.ERROR_DETAILS_STAMP, field)
-            for field in ("exceptionClass", "exceptionMessage")
-        )
-        return f"{str(kind).rpartition('.')[2]}: {text}".removesuffix(": ") if kind else None
-
-    @property
-    def origin(self) -> str | None:
-        return origin_of(self.delivery.headers)
-
-    @property
-    def state(self) -> str:
-        if self.origin:
-            return "failed"
-        is_retry = self.delivery.state != "in progress" and names.retry_count(self.delivery.headers)
-        return "retrying" if is_retry else self.delivery.state
-
-    def as_dict(self, known_classes: Mapping[str, Any]) -> dict[str, Any]:
-        headers, known = self.delivery.headers, known_classes.get(self.name or "")
-        return {
-            "id": self.id,
-            "name": known.message_name if known else self.name,
-            "state": self.state,
-            "attempts": attempts_of(headers),
-            "error": self.error,
-            "failed_at": headers.get(names.FAILED_AT),
-            "transport": self.origin,
-            "queue": headers.get(names.FAILED_QUEUE, self.delivery.queue),
-            "routing_key": headers.get(names.ROUTING_KEY),
-            "message_id": headers.get(names.MESSAGE_ID),
-            "body": self.delivery.body.decode(errors="backslashreplace"),
-            "traceback": headers.get(names.TRACEBACK),
-        }
 
 
 @dataclass(frozen=True)
@@ -136,12 +76,8 @@ class Failures:
         """Unrouted messages belong to every publisher on an exchange, so they must be asked for."""
         if transport is None:
             sources = list(self._sources.values())
-        elif transport in self._sources:
-            sources = [self._sources[transport]]
         else:
-            raise ConfigError(
-                f"There is no transport '{transport}'. {suggest(transport, self._sources)}"
-            )
+            sources = [self._sources[require_known("transport", transport, self._sources)]]
         places = [
             Place(*place)
             for source in sources
@@ -150,7 +86,7 @@ class Failures:
         ]
         if transport:
             source, topology = sources[0], sources[0].transport.topology
-            if self._is_failure_transport(source):
+            if source.holds_failures:
                 places.insert(0, Place(source.sender, source.queues[0]))
             if topology.exchange:
                 places.append(Place(source.sender, topology.unrouted_queue, is_unrouted=True))
@@ -237,6 +173,3 @@ class Failures:
     def _belongs(self, message: StoredMessage, place: Place, selection: Selection) -> bool:
         """A failure transport is shared, so a transport's name selects only its own there."""
         return selection.transport in (None, place.sender.name, message.origin)
-
-    def _is_failure_transport(self, source: Source) -> bool:
-        return any(other.failure_sender is source.sender for other in self._sources.values())

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,33 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from bridge.errors import ConfigError
+from bridge.worker.control_files import latest_stop_request, write_health
 from bridge.worker.feeder import Feeder
 from bridge.worker.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
 _TICK = 0.1
-_STOP_FILE = "stop-workers"
-
-
-def request_stop(runtime_dir: Path) -> None:
-    """Ask the workers that are running now to stop. Later ones are not affected."""
-    runtime_dir.mkdir(parents=True, exist_ok=True)
-    draft = runtime_dir / f"{_STOP_FILE}.{secrets.token_hex(8)}"
-    draft.write_text(draft.name)
-    draft.replace(runtime_dir / _STOP_FILE)
-
-
-def write_health(folder: Path, *, is_ready: bool) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "alive").touch()
-        if is_ready:
-            (folder / "ready").touch()
-        else:
-            (folder / "ready").unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot keep health files in {folder}: {error.strerror}.") from None
 
 
 class Monitor:
@@ -49,10 +28,10 @@ class Monitor:
         stop: Callable[[str], None],
     ) -> None:
         self._settings = settings
-        self._stop_file = runtime_dir / _STOP_FILE
+        self._runtime_dir = runtime_dir
         self._feeders = feeders
         self._stop = stop
-        self._known_request = self._stop_request()
+        self._known_request = latest_stop_request(runtime_dir)
         #: For each thread in a sync handler that has a limit: (deadline, handler, limit).
         self._deadlines: dict[object, tuple[float, str, float]] = {}
         self._closing = threading.Event()
@@ -88,16 +67,10 @@ class Monitor:
                 self._stop("the time limit was reached")
             if now - checked_files_at >= 0.5:
                 checked_files_at = now
-                if self._stop_request() not in (None, self._known_request):
+                if latest_stop_request(self._runtime_dir) not in (None, self._known_request):
                     self._stop("stop-workers was run")
                 with suppress(ConfigError):  # The probe then fails, which is the right report.
                     self._report_health()
-
-    def _stop_request(self) -> bytes | None:
-        try:
-            return self._stop_file.read_bytes()
-        except OSError:
-            return None
 
     def _report_health(self) -> None:
         if self._settings.health_dir:

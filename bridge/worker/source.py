@@ -19,6 +19,8 @@ class Source:
     rate: Rate | None = None
     #: It holds messages for other transports, which a worker forwards without decoding.
     is_outbox: bool = False
+    #: It is a failure transport.
+    holds_failures: bool = False
 
     @cached_property
     def name(self) -> str:

@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from bridge.worker.backoff import Backoff
 from bridge.worker.bell import Bell
-from bridge.worker.monitor import write_health
+from bridge.worker.control_files import write_health
 from bridge.worker.signals import stopping_on_signals
 
 logger = logging.getLogger(__name__)

@@ -52,7 +52,7 @@ class Worker:
         self._beside = beside
         self._settings = settings
         handlers = [handler for bus in application.handlers.values() for handler in bus.all]
-        has_async = any(handler.is_async for handler in handlers)
+        has_async = settings.shares_event_loop and any(handler.is_async for handler in handlers)
         self._runner = (LoopRunner if has_async else Runner)(settings.concurrency)
         self._demand = Demand(settings, self._runner.wake, settings.limit or math.inf)
         self._feeders = [

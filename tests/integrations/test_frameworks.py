@@ -8,7 +8,7 @@ import pytest
 from fastapi import Depends, FastAPI
 
 from bridge import MessageBus
-from bridge.config.document import Document
+from bridge.config.tree import ConfigTree
 from bridge.contrib.fastapi import get_bus, get_messenger, messenger_lifespan
 from bridge.testing.rig import wait_until
 from tests.support.apps import Ping, on, on_databases
@@ -39,7 +39,7 @@ def test_the_fastapi_example_sends_only_what_is_committed(tmp_path):
 
 def test_a_fastapi_test_brings_its_own_messenger(testbed):
     config = {"buses": {"events": None}, "transports": {"a": "%env(X)%"}, "routing": {"*": "a"}}
-    messenger = testbed.add(Document.from_dict({"messenger": config}, ROOT))
+    messenger = testbed.add(ConfigTree.from_dict({"messenger": config}, ROOT))
     app = FastAPI(lifespan=messenger_lifespan("missing.yaml"))
     app.dependency_overrides[get_messenger] = lambda: messenger
 
@@ -80,6 +80,7 @@ def django_shop(tmp_path, broker):
 
 ATOMIC = """
 from contextlib import suppress
+from asgiref.sync import async_to_sync
 from django.db import transaction
 from bridge.contrib.django import get_messenger
 from django_shop.messages import OrderPlaced
@@ -95,7 +96,11 @@ with transaction.atomic():
         messenger.dispatch(OrderPlaced(4))
         raise KeyError
     assert messenger.transport("orders").count("default").ready == 0
-messenger.dispatch(OrderPlaced(5))
+with suppress(KeyError), transaction.atomic():
+    async_to_sync(messenger.dispatch_async)(OrderPlaced(6))
+    raise KeyError
+with transaction.atomic():
+    async_to_sync(messenger.dispatch_async)(OrderPlaced(5))
 """
 
 
@@ -164,3 +169,39 @@ def test_the_pytest_fixture_stands_in_under_django(django_shop):
 
     assert "1 passed" in run(django_shop, "pytest", DJANGO_SETTINGS_MODULE="django_shop.settings")
     assert not (django_shop / "broker.db").exists()
+
+
+@pytest.mark.parametrize("outbox", [", outbox: outbox", ""])
+def test_djangos_own_tests_reach_no_broker(django_shop, outbox):
+    test = """
+        from django.test import TestCase
+
+        from bridge.contrib.django import MessengerTestMixin, get_messenger
+        from django_shop.messages import OrderPlaced
+        from django_shop.models import Order
+
+        class Careless(TestCase):
+            def test_sending(self):
+                get_messenger().dispatch(OrderPlaced(1))
+
+        class Careful(MessengerTestMixin, TestCase):
+            def test_ordering(self):
+                self.client.post("/orders/1")
+                self.client.post("/orders/99")
+                self.assertEqual(self.messenger.drain(), 1 + OUTBOX)
+                self.assertTrue(Order.objects.get().is_confirmed)
+    """
+    config = django_shop / "messenger.yaml"
+    config.write_text(config.read_text().replace(", outbox: outbox", outbox))
+    write(django_shop, {"django_shop/tests.py": test.replace("OUTBOX", str(bool(outbox)))})
+
+    assert "Ran 2 tests" in run(django_shop, *MANAGE, "test")
+    assert [it.name for it in django_shop.glob("*db*")] == ["shop.db"]
+
+
+def test_a_django_service_can_be_checked_against_another(django_shop):
+    other = ROOT / "examples/fastapi_shop/messenger.yaml"
+
+    assert "fit together" in run(django_shop, "messenger", "lint", "messenger.yaml", other)
+    assert "shop.order.placed" in run(django_shop, *MANAGE, "messenger", "graph")
+    assert "shop.order.placed" in run(django_shop, *MANAGE, "messenger", "asyncapi")

@@ -101,3 +101,14 @@ def test_the_sync_lag_goes_on_through_retries_while_the_target_is_down(tmp_path)
         with started(tmp_path, "messenger", "consume", "--all") as (_, log):
             wait_until(lambda: "retry 4" in log())
             assert metrics()["sync_lag_seconds",] >= 1.75
+
+
+def test_what_a_failure_transport_holds_counts_as_failed(rig):
+    transports = {"work": rig.queue("work"), "failed": rig.queue("failed")}
+    messenger = rig.open(transports, failure_transport="failed")
+    messenger.dispatch(Probe(1, failures=9))
+    messenger.consume(until_empty=True, queues=rig.name("work"), time_limit="2m")
+
+    metrics = by_name(QueueCollector(messenger).collect())
+
+    assert metrics["queue_messages", rig.name("failed"), "failed", "failed"] == 1

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import pytest
 
 from bridge import Messenger, NamedMessage
-from bridge.worker.failures import Selection, StoredMessage
+from bridge.worker.failures import Selection
+from bridge.worker.stored import StoredMessage
 
 QUICK = {"dsn": "in-memory://", "retry_strategy": {"delay": 1}}
 

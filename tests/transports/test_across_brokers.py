@@ -2,6 +2,7 @@ import secrets
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pymysql
 import pytest
 
 from bridge import MessageRejected, TransportError
@@ -10,8 +11,9 @@ from bridge.testing.probe import Probe
 from bridge.testing.rig import wait_until
 from bridge.transports import Packet
 from bridge.worker.failures import Selection
-from tests.support.apps import failures, on, stored
-from tests.support.servers import Beanstalkd
+from chaos.proxy import Proxy
+from tests.support.apps import failures, on, running, stored
+from tests.support.servers import Beanstalkd, MariaDb, Redis
 
 
 @on("postgresql", "mysql", "redis", "mongodb", "beanstalkd")
@@ -116,3 +118,44 @@ def test_due_times_ignore_time_zones_and_equal_messages_stay_distinct(rig, monke
 
     assert rig.numbers() == [100, 100]
     assert messenger.transport("work").count(rig.name("work")) == (0, 1, 0)
+
+
+def as_root(server, statement):
+    with pymysql.connect(host="127.0.0.1", port=server.port, user="root") as connection:
+        connection.query(statement)
+
+
+@pytest.mark.parametrize("server", [Redis, MariaDb])
+def test_a_worker_leaves_a_primary_that_was_demoted(rig, own_server, server):
+    old, new = own_server(server()), own_server(server())
+    proxy = rig.enter_context(Proxy(old.port))
+    work = rig.queue("work") | {"dsn": old.dsn.replace(str(old.port), str(proxy.port))}
+    if server is MariaDb:
+        for it in (old, new):
+            as_root(it, "CREATE USER app@localhost")
+        work["dsn"] = work["dsn"].replace("root@", "app@")
+    messenger = rig.open({"work": work})
+    messenger.dispatch(Probe(1))
+    with running(messenger):
+        wait_until(lambda: rig.numbers() and not stored(messenger))
+        messenger.dispatch(Probe(2), DelayStamp(1500))
+        proxy.target_port = new.port
+        if server is Redis:
+            old.connect().replicaof("127.0.0.1", new.port)
+        else:
+            as_root(old, "SET GLOBAL read_only = 1")
+        rig.open({"work": work}).dispatch(Probe(3))
+
+        wait_until(lambda: 3 in rig.numbers())
+
+
+@on("mongodb")
+def test_a_foreign_document_is_parked(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+    with messenger.transport("work").collection() as messages:
+        foreign = {"body": "text", "headers": {"a": 1}, "available_at": 0}
+        messages.insert_one(foreign | {"queue_name": rig.name("work")})
+
+    messenger.consume(until_empty=True)
+
+    assert [it.delivery.body for it in failures(messenger)] == [b"text"]

@@ -70,15 +70,20 @@ class TestRabbitMq:
 
         assert {1, 3} <= set(rig.numbers())
 
-    def test_a_blocked_publisher_gives_up_and_can_close(self, rig, server):
-        messenger = rig.open({"work": rig.queue("work", send_timeout=2)})
+    def test_a_memory_alarm_ends_a_send_and_stops_no_worker(self, rig, server):
+        messenger = rig.open({"work": rig.exchange({"work": ["#"]}, send_timeout=2)})
         messenger.dispatch(Probe(1))
+        crashed = rig.receiver(messenger, "work", "work")
+        take(crashed, 1)
+        crashed.close()
 
         server.control("set_vm_memory_high_watermark", "0.000001")
         try:
             with pytest.raises(TransportError, match="short of memory"):
                 wait_until(lambda: messenger.dispatch(Probe(2)) is None)
             messenger.close()
+            messenger.consume(limit=1)
+            assert rig.numbers() == [1]
         finally:
             server.control("set_vm_memory_high_watermark", "0.6")
 
@@ -113,6 +118,7 @@ class TestRabbitMq:
         queues = [line for line in listing.splitlines() if line.startswith(prefix)]
         assert 0 < len(queues) < 20
         assert all("\ttrue\t" in line and "x-expires" not in line for line in queues)
+        assert all("at-least-once" in line for line in queues if ".due" not in line)
 
     def test_a_failure_reaches_a_failure_transport_that_binds_no_such_key(self, rig):
         transports = {"work": rig.exchange({"work": ["#"]}), "failed": rig.exchange({"f": ["x"]})}

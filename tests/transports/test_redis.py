@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 
 from bridge.errors import TransportMisconfigured
+from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from tests.support.apps import failures, on
@@ -91,3 +92,13 @@ def test_sender_and_worker_follow_a_sentinel_failover(rig, own_server):
     messenger.dispatch(Probe(2))
 
     assert wait_until(lambda: 2 in rig.numbers())
+
+
+def test_a_full_server_can_still_be_drained(rig, own_server):
+    server = own_server(Redis())
+    transports = {"work": rig.exchange({"work": ["#"]}) | {"dsn": server.dsn}}
+    rig.open(transports).dispatch_many(Probe(number, "x" * 20_000) for number in range(100))
+    rig.open(transports).dispatch(Probe(100), DelayStamp(1))
+    server.connect().config_set("maxmemory", server.connect().info()["used_memory"] - 1_000_000)
+
+    assert rig.open(transports).consume(limit=101) == 101

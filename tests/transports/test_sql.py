@@ -1,15 +1,17 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psycopg
 import pytest
 
-from bridge import MessageRejected, TransportError
+from bridge import ConfigError, MessageRejected, TransportError
 from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
-from tests.support.apps import failures, on, on_databases, running, stored
+from tests.support.apps import failures, local, on, on_databases, running, stored
 
 
 def execute(transport, statement, *parameters):
@@ -145,3 +147,39 @@ def test_an_acknowledgement_waits_out_a_locked_database(rig, monkeypatch):
         database.write(acknowledge_under_the_lock).result()
 
     assert stored(messenger) == []
+
+
+@on("postgresql")
+@pytest.mark.parametrize("use_notify", [True, False])
+def test_a_send_notifies_unless_that_is_off(rig, use_notify):
+    messenger = rig.open({"work": rig.queue("work", use_notify=use_notify)})
+    with psycopg.connect(rig.broker.dsn, autocommit=True) as listener:
+        listener.execute("LISTEN messenger_messages")
+        messenger.dispatch(Probe(1))
+        listener.execute("NOTIFY messenger_messages, 'last'")
+
+        first, *_ = listener.notifies(timeout=60, stop_after=1)
+
+    assert first.payload == (rig.name("work") if use_notify else "last")
+
+
+@on("postgresql")
+def test_a_worker_that_hangs_in_mid_claim_blocks_its_rows_only_for_a_while(rig):
+    messenger = rig.open({"work": rig.queue("work", send_timeout=1)})
+    messenger.dispatch(Probe(1))
+    hanging, other = (rig.receiver(messenger, "work", "work") for _ in range(2))
+    taken = []
+
+    def claim_and_hang(connection):
+        if hanging._claim_rows(1, connection):
+            taken.extend(take(other, 1))
+
+    with suppress(TransportError):
+        messenger.transport("work").database.write(claim_and_hang)
+
+    assert len(taken) == 1
+
+
+def test_mysql_options_that_would_switch_off_the_host_check_are_refused():
+    with pytest.raises(ConfigError, match="no MySQL option 'ssl_verify_identity'"):
+        local(transports={"work": "mysql://127.0.0.1/db?ssl_ca=ca.pem&ssl_verify_identity=true"})

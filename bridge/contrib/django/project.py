@@ -6,40 +6,63 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from django.conf import settings
+from django.core import mail
 from django.db import connections
 
-from bridge.config.document import Document
+from bridge.config.tree import ConfigTree
 from bridge.contrib.django.connections import refresh_connections, url_of
 from bridge.contrib.django.outbox import join_atomic_block
 from bridge.messenger import Messenger
 from bridge.middleware.send import SendMiddleware
+from bridge.testing.testbed import InMemoryMessenger, Testbed
 
 _lock = threading.RLock()
-#: By the databases that it was built for: the test runner switches them after the checks.
-_built: dict[object, Messenger] = {}
+#: By whether tests are running.
+_built: dict[bool, Messenger] = {}
 _stand_ins: list[Messenger] = []
 
 
 def get_messenger() -> Messenger:
-    """Built on first use, since its handlers import models."""
+    """Built on first use, since its handlers import models. In tests it reaches no broker."""
     if _stand_ins:
         return _stand_ins[-1]
-    databases = tuple(it["NAME"] for it in connections.settings.values())
+    is_test = hasattr(mail, "outbox")  # Which every runner of Django tests sets.
     with _lock:
-        if databases not in _built:
-            _built[databases] = adapt(Messenger(read_settings()))
-        return _built[databases]
+        if is_test not in _built:
+            _built[is_test] = _in(Testbed()) if is_test else _adapted(Messenger(_read_settings()))
+        return _built[is_test]
 
 
-def read_settings(variables: Mapping[str, str] | None = None) -> Document:
-    """`MESSENGER` is a path or a dict. Each of `DATABASES` is also one of the `connections:`."""
-    root = Path(getattr(settings, "BASE_DIR", "."))
+@contextmanager
+def in_memory(testbed: Testbed) -> Iterator[InMemoryMessenger]:
+    """Within the block, `get_messenger` returns a fresh messenger on this testbed."""
+    _stand_ins.append(messenger := _in(testbed))
+    try:
+        yield messenger
+    finally:
+        _stand_ins.pop()
+
+
+class MessengerTestMixin:
+    """Gives each test of a TestCase its own `self.messenger`."""
+
+    messenger: InMemoryMessenger
+
+    def setUp(self) -> None:
+        super().setUp()  # type: ignore[misc]
+        enter = self.enterContext  # type: ignore[attr-defined]
+        self.messenger = enter(in_memory(enter(Testbed())))
+
+
+def config_path() -> Path | None:
+    """None if `MESSENGER` is a dict."""
     config = getattr(settings, "MESSENGER", "config/messenger.yaml")
-    if isinstance(config, Mapping):
-        document = Document.from_dict(config, root)
-    else:
-        document = Document.from_file(root / config, variables)
-    section = document.data.get("messenger")
+    return None if isinstance(config, Mapping) else _base_dir() / config
+
+
+def add_databases(tree: ConfigTree) -> ConfigTree:
+    """Each of `DATABASES` is also one of the `connections:`."""
+    section = tree.data.get("messenger")
     if isinstance(section, dict) and isinstance(section.get("connections") or {}, Mapping):
         urls = {alias: url_of(connections[alias]) for alias in connections}
         section["connections"] = {
@@ -47,10 +70,25 @@ def read_settings(variables: Mapping[str, str] | None = None) -> Document:
             for alias, url in urls.items()
             if url
         } | (section.get("connections") or {})
-    return document
+    return tree
 
 
-def adapt(messenger: Messenger) -> Messenger:
+def _base_dir() -> Path:
+    return Path(getattr(settings, "BASE_DIR", "."))
+
+
+def _read_settings(**variables: str) -> ConfigTree:
+    if path := config_path():
+        return add_databases(ConfigTree.from_file(path, variables))
+    return add_databases(ConfigTree.from_dict(settings.MESSENGER, _base_dir()))
+
+
+def _in(testbed: Testbed) -> InMemoryMessenger:
+    _adapted(messenger := testbed.add(_read_settings(APP_ENV="test")))
+    return messenger
+
+
+def _adapted(messenger: Messenger) -> Messenger:
     for bus in messenger.buses.values():
         chain = [refresh_connections, *bus.middleware]
         for index, middleware in enumerate(chain):
@@ -59,13 +97,3 @@ def adapt(messenger: Messenger) -> Messenger:
                 break
         bus.use(chain)
     return messenger
-
-
-@contextmanager
-def standing_in(messenger: Messenger) -> Iterator[None]:
-    """For tests: `get_messenger` returns this one within the block."""
-    _stand_ins.append(messenger)
-    try:
-        yield
-    finally:
-        _stand_ins.pop()

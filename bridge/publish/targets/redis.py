@@ -8,13 +8,13 @@ from typing import Any
 
 from redis import RedisError
 
-from bridge.errors import ConfigError
+from bridge.errors import ConfigError, TransportError
 from bridge.publish.events import Sync
 from bridge.publish.targets.base import Params, Target, Written
 from bridge.transports.drivers import Translating
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import RedisOptions
-from bridge.transports.redis.connecting import connect, is_socket_file
+from bridge.transports.redis.connecting import connect, is_socket_file, leave_if_demoted
 
 # KEYS: the versions, then the documents. ARGV: the epoch, then version and JSON of each document.
 # Returns the positions of the superseded ones.
@@ -47,7 +47,11 @@ class RedisTarget(Target):
         client, self.address = connect(dsn, RedisOptions.parse(query), root)
         self._client: Any = client
         self._write = client.register_script(_WRITE)
-        self._translating = Translating(self.address, (RedisError, OSError))
+        self._translating = Translating(self.address, (RedisError, OSError), self._classify)
+
+    def _classify(self, error: BaseException) -> type[TransportError]:
+        leave_if_demoted(self._client, error)
+        return TransportError
 
     def write(self, message: Sync) -> Written:
         keys = [_versions(message.resource), *(f"kv:{entry.key}" for entry in message.entries)]

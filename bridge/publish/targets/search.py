@@ -11,15 +11,16 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import urllib3
+from pydantic import Field
 
 from bridge.errors import TransportError
+from bridge.forking import at_fork
 from bridge.publish.events import Sync
 from bridge.publish.targets.base import Params, Target, Written
 from bridge.text import shorten
 from bridge.transports.drivers import Translating
 from bridge.transports.dsn import Dsn, join_host
-from bridge.transports.options import merge
-from bridge.validation import Duration, Section
+from bridge.validation import Duration, Section, merge
 
 DELETED = "messenger_deleted"
 
@@ -30,7 +31,7 @@ _PAGE = 1000
 class SearchOptions(Section):
     timeout: Duration = 30
     cacert: str | None = None
-    api_key: str | None = None
+    api_key: str | None = Field(default=None, pattern=r"^[!-~]+$")
 
 
 class SearchTarget(Target):
@@ -47,14 +48,22 @@ class SearchTarget(Target):
         if dsn.user:
             login = f"{dsn.user}:{dsn.password or ''}"
             self._headers |= urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8")
-        self._http = urllib3.PoolManager(
-            maxsize=8,
-            timeout=options.timeout,
-            # Once more for a connection that died while idle. Every call here can be repeated.
-            retries=urllib3.Retry(1, redirect=False, allowed_methods=None),
-            ca_certs=options.cacert and str(root / options.cacert),
+        self._timeout, self._authority = (
+            options.timeout,
+            options.cacert and str(root / options.cacert),
         )
         self._translating = Translating(self.address, (urllib3.exceptions.HTTPError, ValueError))
+        self._start_without_connections()
+        at_fork("after_in_child", self._start_without_connections)
+
+    def _start_without_connections(self) -> None:
+        # Once more for a connection that died while idle. Every call here can be repeated.
+        again = urllib3.Retry(
+            1, redirect=False, allowed_methods=None, respect_retry_after_header=False
+        )
+        self._http = urllib3.PoolManager(
+            maxsize=8, timeout=self._timeout, retries=again, ca_certs=self._authority
+        )
 
     def write(self, message: Sync) -> Written:
         alias = self._alias(message.resource, message.params)

@@ -97,6 +97,10 @@ class Declarations:
                 removed.append(key or json.dumps(arguments))
         else:
             wanted |= noted
+        if len(notes) == 1 and wanted == noted:
+            # Under a memory alarm, publishing would block the very worker that could end it.
+            link.requeue([notes[0].tag])
+            return removed
         note = Outbound("\n".join(sorted(wanted)).encode(), delivery_mode=2)
         publication = Publication("", ledger, note)
         link.publish(publication)

@@ -3,6 +3,9 @@
 Queue n holds a message for 50 ms x 2**n. A message passes through the queues that match the
 binary digits of its delay, longest first, steered by headers. All messages in a queue wait
 equally long, so a short delay never waits behind a long one, and the routing key is untouched.
+
+They are quorum queues, whatever the others are: a classic queue forgets a message before the next
+has stored it, and a broker that is killed just then loses it.
 """
 
 from bridge.headers import Headers
@@ -35,8 +38,8 @@ class DelayLine:
         self._topology = topology
         self._declarations = declarations
         self._arguments = options.arguments
-        self._quorum = declarations.uses_quorum or self._arguments.get("x-queue-type") == "quorum"
-        self._prefix = options.exchange_name + (".quorum" if self._quorum else "")
+        self._quorum = self._arguments.get("x-queue-type") != "classic"
+        self._prefix = options.exchange_name + ("" if self._quorum else ".classic")
         self._exit = f"{self._prefix}.due"
         self._keeps_unrouted = bool(declarations.twin) and topology.unrouted_policy != "drop"
 

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULT_DELIVERY_LIMIT = 20
 _MAX_REMEMBERED = 10_000
+_PAUSE_IN_COUNTING = 60
 # RabbitMQ passes a burst of acks on to a quorum queue in steps, drops the rest if the channel
 # closes first, and offers no way to wait for them.
 _QUORUM_LINGER = 0.5
@@ -42,6 +43,7 @@ class AmqpReceiver(Receiver):
         self._suspects: str | None = None
         self._look_at = 0.0
         self._acked_at = 0.0
+        self._send_again_at = 0.0
         self._released: set[int] = set()
         # A quorum queue drops a message at its delivery limit, even one that never ran.
         # Halfway there, we put a fresh copy in its place.
@@ -101,8 +103,9 @@ class AmqpReceiver(Receiver):
             logger.warning("Crashes are not counted until `messenger setup-transports` is run.")
             return delivery
         headers = delivery.headers | {CRASHES: delivery.crashes + 1}
+        if not self._try_sending([Packet(delivery.body, headers, queue=self._suspects)]):
+            return delivery
         with self._connected() as link:
-            self._transport.send_on(link, [Packet(delivery.body, headers, queue=self._suspects)])
             link.ack([delivery.receipt[1]])
             # Another worker's suspect may come instead, and that worker then gets ours.
             while taken := link.fetch(self._suspects, 1):
@@ -186,8 +189,20 @@ class AmqpReceiver(Receiver):
     def _replace_worn(self, link: Link) -> None:
         worn, self._worn = self._worn, {}
         copies = [Packet(d.body, d.headers, queue=self._queue) for d in worn.values()]
-        self._transport.send_on(link, copies)
+        self._transport.send(copies)
         link.ack(list(worn))
+
+    def _try_sending(self, packets: list[Packet]) -> bool:
+        """A broker that is short of memory takes nothing, and needs us to go on consuming."""
+        if time.monotonic() < self._send_again_at:
+            return False
+        try:
+            self._transport.send(packets)
+        except TransportError as error:
+            logger.warning("Crashes are not counted for a minute: %s", error)
+            self._send_again_at = time.monotonic() + _PAUSE_IN_COUNTING
+            return False
+        return True
 
     def _live_tags(self, deliveries: Sequence[Delivery]) -> list[int]:
         return [tag for link, tag in (d.receipt for d in deliveries) if link is self._link]

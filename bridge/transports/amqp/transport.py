@@ -51,9 +51,9 @@ class AmqpTransport(Transport):
         self._pool: Pool[Link] = Pool()
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
-        return self._use(lambda link: self.send_on(link, packets))
+        return self._use(lambda link: self._send_on(link, packets))
 
-    def send_on(self, link: Link, packets: Sequence[Packet]) -> list[Packet]:
+    def _send_on(self, link: Link, packets: Sequence[Packet]) -> list[Packet]:
         returned = self._publish(link, packets)
         may_be_deleted = self.topology.queues or any(packet.queue for packet in returned)
         if returned and may_be_deleted and self.options.auto_setup:
@@ -129,7 +129,7 @@ class AmqpTransport(Transport):
             self.declarations.ensure_side_queue(link, self.topology.unrouted_queue)
 
     def _publish(self, link: Link, packets: Sequence[Packet]) -> list[Packet]:
-        may_be_new = self.declarations.uses_quorum and "main" not in link.declared
+        declared_before = len(link.declared)
         if self.options.auto_setup:
             self.declarations.ensure_main(link)
         sources, publications = [], []
@@ -140,6 +140,9 @@ class AmqpTransport(Transport):
                 sources.append(packet)
                 publications.append(self._publication(link, packet, queue))
                 link.publish(publications[-1])
+        may_be_new = len(link.declared) > declared_before and (
+            self.declarations.uses_quorum or any(packet.delay for packet in packets)
+        )
         returned = link.confirm(publications, may_be_new=may_be_new)
         return list(dict.fromkeys(sources[position] for position in returned))
 

@@ -1,6 +1,5 @@
 """Claims documents by writing an owner and the end of a lease into them."""
 
-import json
 import secrets
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from bridge.headers import CRASHES
 from bridge.transports.base import Delivery
 from bridge.transports.storing import PollingReceiver
+from bridge.transports.wrapping import read_headers
 
 if TYPE_CHECKING:
     from bridge.transports.mongodb.transport import MongoTransport
@@ -76,8 +76,11 @@ class MongoReceiver(PollingReceiver):
 
 
 def read_document(document: dict[str, Any]) -> Delivery:
-    headers = json.loads(document["headers"])
+    # Another program's document may hold anything, and is then parked with what it has.
+    headers = read_headers(str(document.get("headers", "{}")).encode(errors="replace"))
+    body = document.get("body", b"")
+    body = body if isinstance(body, bytes) else str(body).encode(errors="replace")
     if "crashes" in document:
         headers[CRASHES] = document["crashes"]
     was_claimed = document.get("was_claimed", False)
-    return Delivery(document["body"], headers, document["queue_name"], document["_id"], was_claimed)
+    return Delivery(body, headers, document["queue_name"], document["_id"], was_claimed)

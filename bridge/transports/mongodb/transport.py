@@ -1,7 +1,7 @@
 """Sending to, counting and listing queues in a collection."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from typing import Any
 from urllib.parse import quote_plus, urlencode
@@ -36,6 +36,7 @@ Document = dict[str, Any]
 _DUPLICATE_KEY = 11000
 _NOT_ALLOWED = (13, 18)
 _MAX_BODY = 16 * 1024 * 1024 - 2000
+_GOODBYE_SECONDS = 2
 _PAGE = 200
 
 
@@ -111,7 +112,8 @@ class MongoTransport(ListingTransport):
 
     def close(self) -> None:
         if "_client" in vars(self):
-            self._client.close()
+            with suppress(PyMongoError), pymongo.timeout(_GOODBYE_SECONDS):
+                self._client.close()
             self._drop_client()
 
     def finish_fanouts(self, older_than: float) -> None:

@@ -65,6 +65,12 @@ def connect(dsn: Dsn, options: RedisOptions, root: Path) -> tuple[Redis, str]:
     return Redis(*hosts[0], **settings), address + database
 
 
+def leave_if_demoted(client: Redis, error: BaseException) -> None:
+    """After a failover the address leads to the new primary, and our connections to the old."""
+    if "read only replica" in str(error):
+        client.connection_pool.disconnect(inuse_connections=False)
+
+
 def is_socket_file(dsn: Dsn) -> bool:
     return not dsn.hosts and len(dsn.path) > 1 and "host" not in dsn.query
 

@@ -1,5 +1,7 @@
 """Lua for the steps that must be atomic. Receivers' scripts take the keys of `keys_of`."""
 
+from bridge.transports.redis.layout import RELEASED
+
 _NOW = """
 local function now_ms()
     local time = redis.call('TIME')
@@ -41,14 +43,15 @@ local consumers = redis.call('XINFO', 'CONSUMERS', stream, group)
 local now = string.format('%d', now_ms())
 for _, json in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now, 'LIMIT', 0, 2000)) do
     local entry = ARGV[5] == '1' and 's:' .. #json .. ':"' .. json .. '";' or json
-    redis.call('XADD', stream, '*', 'message', entry)
+    -- A server that is full refuses this, and needs us to go on consuming.
+    if redis.pcall('XADD', stream, '*', 'message', entry).err then break end
     redis.call('ZREM', KEYS[2], json)
 end
 
 local taken = {{}}
 for _, flat in ipairs(consumers) do
     local consumer = as_table(flat)
-    local released = consumer.name == 'bridge-released'
+    local released = consumer.name == '{RELEASED}'
     local lease = released and 0 or string.match(consumer.name, '^bridge%-(%d+)%-')
     if consumer.pending == 0 then
         if lease and consumer.idle > 60000 then
@@ -111,12 +114,12 @@ for i = 5, #ARGV do
             if has_crashes then redis.call('HDEL', KEYS[3], group .. ' ' .. id) end
         elseif action == 'release' then
             -- It is made to look abandoned, so that PHP workers take it too.
-            redis.call('XCLAIM', stream, group, 'bridge-released', 0, id,
+            redis.call('XCLAIM', stream, group, '{RELEASED}', 0, id,
                 'IDLE', argument, 'JUSTID')
         elseif action == 'renew' then
             redis.call('XCLAIM', stream, group, me, 0, id, 'JUSTID')
         else
-            redis.call('HSET', KEYS[3], group .. ' ' .. id, argument)
+            redis.pcall('HSET', KEYS[3], group .. ' ' .. id, argument)
         end
     end
 end

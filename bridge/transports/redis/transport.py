@@ -16,7 +16,7 @@ from bridge.transports.drivers import Pool, Translating
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import RedisOptions
 from bridge.transports.redis import scripts
-from bridge.transports.redis.connecting import Line, connect, is_socket_file
+from bridge.transports.redis.connecting import Line, connect, is_socket_file, leave_if_demoted
 from bridge.transports.redis.layout import as_php_string, keys_of, lease_of, position, read_entry
 from bridge.transports.redis.receiver import RedisReceiver
 from bridge.transports.storing import ListingTransport, Placement
@@ -42,7 +42,7 @@ class RedisTransport(ListingTransport):
         # Entries are read as the server sends them, which is the same in every redis-py.
         for command in ("XREADGROUP", "XRANGE", "XREVRANGE", "XPENDING", "XINFO GROUPS"):
             client.set_response_callback(command, lambda reply, **_: reply)
-        self.translating = Translating(address, (RedisError, OSError), _classify)
+        self.translating = Translating(address, (RedisError, OSError), self._classify)
         self.foreign_lease_ms = round(self.options.redeliver_timeout * 1000)
         self._lines: Pool[Line] = Pool()
         self._bindings_key = f"{self.topology.exchange}__bindings"
@@ -78,6 +78,9 @@ class RedisTransport(ListingTransport):
     def _create(self) -> None:
         with self.translating:
             for queue in self.topology.queues:
+                # A server that is full refuses the command even for a group that it has.
+                if "name" in self._group_of(queue):
+                    continue
                 try:
                     self.client.xgroup_create(queue, self.options.group, "0", mkstream=True)
                 except ResponseError as error:
@@ -114,7 +117,8 @@ class RedisTransport(ListingTransport):
         return [(queue, key) for queue, key in json.loads(b"[%b]" % b",".join(members))]
 
     def _bind(self, bindings: Collection[Binding]) -> None:
-        self._change_bindings("SADD", bindings)
+        if set(bindings).difference(self._read_bindings()):
+            self._change_bindings("SADD", bindings)
 
     def _unbind(self, bindings: Collection[Binding]) -> None:
         self._change_bindings("SREM", bindings)
@@ -184,9 +188,9 @@ class RedisTransport(ListingTransport):
         seconds, microseconds = self.client.time()
         return int(seconds * 1000 + microseconds // 1000)
 
-
-def _classify(error: BaseException) -> type[TransportError]:
-    is_refusal = isinstance(error, AuthenticationError | NoPermissionError)
-    signs = ("NOGROUP", "no such key", "WRONGTYPE", "CERTIFICATE_VERIFY_FAILED")
-    is_misconfigured = is_refusal or any(sign in str(error) for sign in signs)
-    return TransportMisconfigured if is_misconfigured else TransportError
+    def _classify(self, error: BaseException) -> type[TransportError]:
+        leave_if_demoted(self.client, error)
+        is_refusal = isinstance(error, AuthenticationError | NoPermissionError)
+        signs = ("NOGROUP", "no such key", "WRONGTYPE", "CERTIFICATE_VERIFY_FAILED")
+        is_misconfigured = is_refusal or any(sign in str(error) for sign in signs)
+        return TransportMisconfigured if is_misconfigured else TransportError

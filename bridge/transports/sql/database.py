@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, inspect
+from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, event, inspect
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
-from bridge.errors import ConfigError, TransportError
+from bridge.errors import ConfigError, TransportError, require_known
 from bridge.forking import at_fork
 from bridge.text import suggest
 from bridge.transports.drivers import Pool, Translating
@@ -26,6 +26,12 @@ Run = Callable[..., list[Any]]
 
 # Doctrine's own additions to a DATABASE_URL. We always speak full UTF-8.
 _DOCTRINE_ONLY = ("serverVersion", "charset")
+# With ssl_verify_cert or ssl_verify_identity, PyMySQL would drop ssl_ca and the host's check.
+_MYSQL_OPTIONS = (
+    *("ssl_ca", "ssl_capath", "ssl_cert", "ssl_key", "ssl_cipher", "ssl_check_hostname"),
+    *("unix_socket", "init_command", "sql_mode", "collation", "program_name", "bind_address"),
+    *("connect_timeout", "read_timeout", "write_timeout"),
+)
 
 
 class _Autocommitting:
@@ -83,12 +89,19 @@ class Database:
         host, port = dsn.hosts[0] if dsn.hosts else (None, None)
         query = {key: value for key, value in dsn.query.items() if key not in _DOCTRINE_ONLY}
         if self.dialect.name == "mysql":
+            for option in query:
+                require_known("MySQL option", option, _MYSQL_OPTIONS)
             query["charset"] = "utf8mb4"
         return URL.create(self.dialect.driver, dsn.user, dsn.password, host, port, name, query)
 
     def _create_engine(self, **options: Any) -> Engine:
         engine = create_engine(self.url, **options)
         self.dialect.prepare(engine)
+
+        @event.listens_for(engine, "handle_error")
+        def leave_if_demoted(context: Any) -> None:
+            context.is_disconnect |= self.dialect.is_demoted(context.original_exception)
+
         self._engines.append(engine)
         return engine
 
@@ -173,6 +186,9 @@ class Database:
                 if time.monotonic() >= deadline or not self.dialect.is_contention(cause):
                     raise
             time.sleep(random.uniform(0, 0.005))
+
+    def tune_for_queue(self, connection: Connection) -> None:
+        self.dialect.prefer_index(connection, most_idle=self.timeout)
 
     def is_outage(self, error: TransportError) -> bool:
         """As against a statement that is wrong, which no waiting would mend."""

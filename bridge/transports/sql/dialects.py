@@ -69,8 +69,12 @@ class Dialect(ABC):
         """The end of a statement that wakes the idle workers of the rows' queues."""
         return ""
 
-    def prefer_index(self, connection: Connection) -> None:  # noqa: B027
-        """For this transaction, read a queue in index order and never by sorting all of it."""
+    def prefer_index(self, connection: Connection, most_idle: float = 0) -> None:  # noqa: B027
+        """In this transaction, read in index order. End it if we fall silent for `most_idle`."""
+
+    def is_demoted(self, error: BaseException) -> bool:
+        """The server is a replica now, and a new connection may reach the primary."""
+        return False
 
     def limit_statements(self, engine: Engine, timeout: float) -> None:  # noqa: B027
         """Add a deadline, where the driver has no argument for one."""
@@ -175,15 +179,22 @@ class Postgres(Dialect):
 
     def queue_engine_options(self, timeout: float) -> dict[str, Any]:
         # Prepared statements would keep a plan made for an empty table, and break PgBouncer.
-        arguments = {"connect_timeout": ceil(timeout), "prepare_threshold": None}
+        arguments: dict[str, Any] = {"connect_timeout": ceil(timeout), "prepare_threshold": None}
+        arguments |= {"client_encoding": "utf8"}
         return {"connect_args": arguments, "isolation_level": "READ COMMITTED"}
 
     def notifying(self, channel: str) -> str:
         return f"RETURNING pg_notify('{channel}', queue_name)"
 
-    def prefer_index(self, connection: Connection) -> None:
+    def is_demoted(self, error: BaseException) -> bool:
+        return getattr(error, "sqlstate", None) == "25006"
+
+    def prefer_index(self, connection: Connection, most_idle: float = 0) -> None:
         # A queue's statistics are always stale, so the planner takes a backlog for a few rows.
-        connection.exec_driver_sql("SET LOCAL enable_sort = off; SET LOCAL jit = off")
+        statement = "SET LOCAL enable_sort = off; SET LOCAL jit = off"
+        if most_idle:
+            statement += f"; SET LOCAL idle_in_transaction_session_timeout = '{ceil(most_idle)}s'"
+        connection.exec_driver_sql(statement)
 
     def limit_statements(self, engine: Engine, timeout: float) -> None:
         from bridge.transports.sql.postgres import connection_class
@@ -248,6 +259,9 @@ class Mysql(Dialect):
 
     def is_contention(self, error: BaseException) -> bool:
         return error.args[:1] in ((1205,), (1213,))
+
+    def is_demoted(self, error: BaseException) -> bool:
+        return error.args[:1] in ((1290,), (1792,), (1836,))
 
     def is_unavailable(self, error: BaseException) -> bool:
         down = (0, 1040, 1053, 1290, 1927, 2002, 2003, 2006, 2013)

@@ -1,6 +1,7 @@
 """The two things that we need from psycopg itself: deadlines, and LISTEN."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 import psycopg
@@ -22,6 +23,8 @@ def connection_class(timeout: float) -> type[psycopg.Connection[Any]]:
                     wanted = steps.send((yield wanted))
             except StopIteration as finished:
                 return finished.value
+            with suppress(psycopg.Error):  # Or the server would go on waiting for its lock.
+                self.cancel_safe(timeout=1)
             self.pgconn.finish()
             raise psycopg.OperationalError(f"no answer within {timeout:g} s")
 

@@ -16,10 +16,10 @@ from sqlalchemy import Connection
 
 from bridge.headers import CRASHES
 from bridge.transports.base import Delivery
-from bridge.transports.sql.rows import CLAIM, RAW_HEADERS, ids_in, read_headers, read_row
+from bridge.transports.sql.rows import CLAIM, ids_in, read_row, unclaimed_headers
 from bridge.transports.storing import PollingReceiver
 from bridge.transports.topology import handled_queue
-from bridge.transports.wrapping import parse_json, to_json
+from bridge.transports.wrapping import RAW_HEADERS, parse_json, to_json
 
 if TYPE_CHECKING:
     from bridge.transports.sql.postgres import Listener
@@ -73,12 +73,12 @@ class SqlReceiver(PollingReceiver):
         return deliveries
 
     def _is_any_ready(self, connection: Connection) -> bool:
-        self._dialect.prefer_index(connection)
+        self._database.tune_for_queue(connection)
         statement = f"SELECT 1 {self._next_rows} LIMIT 1"
         return self._execute(connection, statement, self.queue).first() is not None
 
     def _claim_rows(self, limit: int, connection: Connection) -> list[Delivery]:
-        self._dialect.prefer_index(connection)
+        self._database.tune_for_queue(connection)
         next_rows = f"{self._next_rows} LIMIT {limit} {self._dialect.skip_locked}"
         if self._dialect.name == "sqlite" and self._expects_small_rows:
             rows = self._read_in_one_step(connection, next_rows)
@@ -119,7 +119,7 @@ class SqlReceiver(PollingReceiver):
     def _rewrite_claim(
         self, connection: Connection, delivery: Delivery, stored: bytes, **changes: Any
     ) -> None:
-        headers = read_headers(stored) | changes or {RAW_HEADERS: "[]"}
+        headers = unclaimed_headers(stored) | changes or {RAW_HEADERS: "[]"}
         self._execute(
             connection,
             f"UPDATE {self._table} SET delivered_at = {self._lease_mark()}, "
@@ -163,6 +163,7 @@ class SqlReceiver(PollingReceiver):
 
     def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         def renew(connection: Connection) -> set[int]:
+            self._database.tune_for_queue(connection)
             ours, mark = self._ours(deliveries), self._lease_mark()
             self._execute(
                 connection, f"UPDATE {self._table} SET delivered_at = {mark} WHERE {ours}"
@@ -177,6 +178,7 @@ class SqlReceiver(PollingReceiver):
         crashes = {CRASHES: delivery.crashes + 1}
 
         def record(connection: Connection) -> bool:
+            self._database.tune_for_queue(connection)
             stored = self._execute(
                 connection,
                 f"SELECT {self._dialect.as_bytes('headers')} FROM {self._table} "

@@ -4,27 +4,20 @@ from collections.abc import Iterable
 
 from bridge.headers import Headers
 from bridge.transports.base import Delivery
-from bridge.transports.wrapping import as_bytes, parse_json
+from bridge.transports.wrapping import as_bytes, read_headers
 
 CLAIM = "X-Bridge-Claim"
-#: Keeps the text of a `headers` column that is not a JSON object.
-RAW_HEADERS = "X-Bridge-Raw-Headers"
 
 
 def read_row(queue: str, row_id: int, body: bytes, header_text: bytes) -> Delivery:
-    headers = read_headers(header_text)
+    headers = unclaimed_headers(header_text)
     return Delivery(as_bytes(bytes(body), headers), headers, queue, row_id)
 
 
-def read_headers(text: bytes) -> Headers:
-    try:
-        headers = parse_json(text)
-    except (ValueError, RecursionError):
-        headers = None
-    if isinstance(headers, dict):
-        headers.pop(CLAIM, None)
-        return headers
-    return {} if headers == [] else {RAW_HEADERS: text.decode(errors="backslashreplace")}
+def unclaimed_headers(text: bytes) -> Headers:
+    headers = read_headers(text)
+    headers.pop(CLAIM, None)
+    return headers
 
 
 def ids_in(deliveries: Iterable[Delivery]) -> str:

@@ -29,6 +29,8 @@ _PAGE = 200
 
 
 class SqlTransport(ListingTransport):
+    is_sql = True
+
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
         query, database_dsn = _split(dsn, context.connections)
         self.options = SqlOptions.combine(options, query, block=options)
@@ -40,16 +42,19 @@ class SqlTransport(ListingTransport):
         self._messages = messages_table(self.options.table_name)
         self._bindings = bindings_table(self._messages)
         self._binding_rows = BindingRows(self.database, self._bindings, self.topology.exchange)
+        self._traits: Traits | None = None
         self.table = self.database.quote(self._messages)
+        notifying = self.database.dialect.notifying(self.options.table_name)
         #: Ends a statement that makes rows ready. Without it, PHP's workers can sleep for a minute.
-        self.notifying = self.database.dialect.notifying(self.options.table_name)
+        self.notifying = notifying if self.options.use_notify else ""
 
-    @cached_property
+    @property
     def traits(self) -> Traits:
-        return Traits.of(self.database, self._messages)
+        # Not a cached_property: its lock, held during a query, would hang a child forked then.
+        self._traits = self._traits or Traits.of(self.database, self._messages)
+        return self._traits
 
     def send_within(self, connection: Connection, packets: Sequence[Packet]) -> list[Packet]:
-        """Like `send`, but in the caller's transaction, which decides whether they count."""
         if self.database.dialect.name != "sqlite":
             self.ensure_setup()
         return self.database.within(connection, partial(self._route_and_insert, packets))
@@ -204,7 +209,7 @@ class SqlTransport(ListingTransport):
 
     def _fetch(self, statement: str, *parameters: Any) -> list[Any]:
         def fetch(connection: Connection) -> list[Any]:
-            self.database.dialect.prefer_index(connection)
+            self.database.tune_for_queue(connection)
             return list(self.database.execute(connection, statement, *parameters).all())
 
         return self.database.read(fetch)

@@ -6,7 +6,7 @@ from django.core.management import BaseCommand
 
 from bridge.cli import main
 from bridge.cli.session import Host
-from bridge.contrib.django.project import get_messenger
+from bridge.contrib.django.project import config_path, get_messenger
 
 
 class Command(BaseCommand):
@@ -24,7 +24,8 @@ class Command(BaseCommand):
 
     def handle(self, *arguments: str, **_: Any) -> None:
         try:
-            main(arguments, Host(get_messenger, [sys.executable, sys.argv[0], "messenger"]))
+            command = [sys.executable, sys.argv[0], "messenger"]
+            main(arguments, Host(get_messenger, command, config_path()))
         except SystemExit as stop:
             if stop.code:  # Success must not end a program that used call_command.
                 raise

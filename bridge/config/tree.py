@@ -1,5 +1,6 @@
 """The whole configuration as one tree: imports and `when@ENV` blocks merged in."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,10 +10,8 @@ from bridge.config.environment import read_environment
 from bridge.config.placeholders import Placeholders
 from bridge.config.schema import ServiceConfig
 from bridge.config.yaml_reader import KeyPath, YamlFile
-from bridge.errors import ConfigError
-from bridge.text import suggest
-from bridge.transports.options import merge
-from bridge.validation import Section
+from bridge.errors import ConfigError, require_known
+from bridge.validation import Section, merge
 
 
 class Import(Section):
@@ -24,7 +23,7 @@ class Import(Section):
         return {"resource": short_form}
 
 
-class Document:
+class ConfigTree:
     """In `data`, what stood under `framework:` stands at the top."""
 
     def __init__(self, root: Path, variables: Mapping[str, str] | None = None) -> None:
@@ -34,32 +33,28 @@ class Document:
         self._places: dict[KeyPath, str] = {}
 
     @classmethod
-    def from_file(cls, path: Path, variables: Mapping[str, str] | None = None) -> "Document":
+    def from_file(cls, path: Path, variables: Mapping[str, str] | None = None) -> "ConfigTree":
         """`variables` win over those of the environment."""
         folder = path.absolute().parent
         # Symfony keeps the file in config/packages/.
         holder = next((it for it in (folder, folder.parent) if it.name == "config"), None)
         is_under_config = holder is folder or (holder and folder.name == "packages")
-        document = cls(
-            (holder.parent if holder and is_under_config else folder).resolve(), variables
-        )
-        document._add_file(path, ())
-        if not document.data:
+        tree = cls((holder.parent if holder and is_under_config else folder).resolve(), variables)
+        tree._add_file(path, ())
+        if not tree.data:
             raise ConfigError("The file is empty. Start it with `messenger:`.", where=str(path))
-        return document
+        return tree
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any], root: Path) -> "Document":
-        document = cls(root.resolve())
-        document._add(data, {}, root, ())
-        return document
+    def from_dict(cls, data: Mapping[str, Any], root: Path) -> "ConfigTree":
+        tree = cls(root.resolve())
+        tree._add(data, {}, root, ())
+        return tree
 
     def replace_service(self, name: str, stand_in: object) -> None:
         """The stand-in keeps the service's type, so that it is injected in the same places."""
         services = self.data.get("services") or {}
-        if name not in services:
-            raise ConfigError(f"There is no service '{name}'. {suggest(name, services)}")
-        declared = ServiceConfig.parse(services[name])
+        declared = ServiceConfig.parse(services[require_known("service", name, services)])
         kind = declared.class_ or (type(stand_in) if declared.factory or declared.alias else name)
         services[name] = {"class": kind, "factory": lambda: stand_in}
 
@@ -73,7 +68,8 @@ class Document:
         if isinstance(transports, dict):
             for name, entry in transports.items():
                 if isinstance(entry, Mapping) and placeholders.lacks_variable(entry.get("dsn")):
-                    transports[name] = {**entry, "dsn": "in-memory://"}
+                    variable = re.sub(r"\W", "", entry["dsn"])
+                    transports[name] = {**entry, "dsn": f"unknown://{variable}"}
 
     @contextmanager
     def at(self, *path: str | int) -> Iterator[None]:
