@@ -50,7 +50,7 @@ def test_dispatch_and_consume(rig):
     [
         (["consume", "wrok"], 2, "Did you mean 'work'?"),
         (["consume", "out"], 2, "only sends"),
-        (["consume", "work", "--limit", "0"], 2, "above 0"),
+        (["consume", "work", "--limit", "0"], 2, "greater than 0"),
         (["consume", "work", "-m", "lots"], 2, "128M"),
         (["consume", "work", "--queues", "nope"], 2, "no queue 'nope'"),
         (["dispatch", "probe.snet"], 2, "Did you mean 'probe.sent'?"),

@@ -1,6 +1,7 @@
 """Seeded property tests: the same examples on every run."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -47,7 +48,9 @@ JSON = st.recursive(
 STAMP_FIELDS = ["retryCount", "redeliveredAt", "busName", "originalReceiverName", "exceptionClass"]
 STAMPS = st.lists(st.dictionaries(st.sampled_from(STAMP_FIELDS), JSON), max_size=2).map(json.dumps)
 OUR_HEADERS = sorted(it for name, it in vars(names).items() if name.isupper())
-HEADERS = st.dictionaries(st.sampled_from(OUR_HEADERS) | ANY_TEXT, JSON | STAMPS, max_size=4)
+HEADERS = st.dictionaries(
+    st.sampled_from([*OUR_HEADERS, "x-death", "CC", "BCC"]) | ANY_TEXT, JSON | STAMPS, max_size=4
+)
 BODIES = st.binary() | JSON.map(json.dumps).map(str.encode)
 
 
@@ -121,6 +124,8 @@ def test_whatever_a_broker_holds_ends_handled_or_parked(rig):
         handled.append(message)
 
     collect()
+    odd = {"a": [math.inf], "b": math.nan}, {"BCC": 1, "x-death": "text"}
+    packets += [Packet(b"{}", headers, 50, rig.name("work")) for headers in odd]
     work = rig.queue("work") | {"retry_strategy": {"delay": 1, "max_retries": 1}}
     with local(handle, transports={"work": work}, tracing=True) as messenger:
         messenger.transport("work").send(packets)

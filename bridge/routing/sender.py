@@ -1,5 +1,6 @@
 """A transport as dispatching sees it: envelopes in, confirmed packets out."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -164,7 +165,11 @@ def _plain_headers(headers: Mapping[str, Any]) -> Mapping[str, Any]:
     for name, value in headers.items():
         if _short(name, "header name").startswith(_RESERVED_HEADERS) or name == names.TYPE:
             raise InvalidMessage(f"The header '{name}' is reserved. Choose another name.")
-        if not isinstance(value, str | int | float) or value != value:
+        if (
+            not isinstance(value, str | int | float)
+            or value in (math.inf, -math.inf)
+            or value != value
+        ):
             raise InvalidMessage(f"The header '{name}' must be text or a number, not {value!r}.")
     if len(repr(headers)) > _MAX_HEADER_BYTES:
         raise InvalidMessage("The headers pass 32 KiB. Put large data in the message itself.")

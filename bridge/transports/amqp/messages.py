@@ -1,5 +1,6 @@
 """Between our bytes and headers, and AMQP's messages with their properties."""
 
+import math
 import struct
 import time
 from typing import Any, NamedTuple
@@ -30,7 +31,14 @@ _PROPERTY_HEADERS = {
 }
 _HEADER_PROPERTIES = {header: name for name, header in _PROPERTY_HEADERS.items()}
 _BROKERS_OWN = (DELAY_PREFIX, "x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
-_UNWRITABLE = (struct.error, FrameSyntaxError, TypeError, AttributeError, ValueError)
+_UNWRITABLE = (
+    struct.error,
+    FrameSyntaxError,
+    TypeError,
+    AttributeError,
+    ValueError,
+    RecursionError,
+)
 # RabbitMQ adds a record to the headers at each delay queue, and all must fit in one frame.
 _ROOM_FOR_THE_BROKER = 0.75
 
@@ -79,13 +87,16 @@ def to_message(packet: Packet, steering: Headers, frame_max: int) -> Outbound:
     for name, value in packet.headers.items():
         if name in _HEADER_PROPERTIES:
             properties[_HEADER_PROPERTIES[name]] = value
+        elif str(name).startswith(_BROKERS_OWN):
+            continue  # RabbitMQ trusts them to be its own.
         elif packet.queue is None:
             if name != names.ROUTING_KEY:
                 table[name] = value
         else:
-            # RabbitMQ reads CC as more routing keys, and a copy is for one queue only.
-            table["X-Amqp-CC" if name == "CC" else name] = value
+            # RabbitMQ reads these as more routing keys, and a copy is for one queue only.
+            table[f"X-Amqp-{name}" if name in ("CC", "BCC") else name] = value
     try:
+        _require_finite(table)
         message = _persistent(packet.body, table, **properties)
         if len(message.encoded_properties) < frame_max * _ROOM_FOR_THE_BROKER:
             return message
@@ -94,6 +105,17 @@ def to_message(packet: Packet, steering: Headers, frame_max: int) -> Outbound:
     if packet.queue is None:
         raise MessageRejected("The message's headers do not fit in an AMQP frame. Send fewer.")
     return _persistent(wrap(packet.body, packet.headers), {**steering, _WRAPPED: True})
+
+
+def _require_finite(values: Any) -> None:
+    """RabbitMQ ends the connection over NaN or infinity, which would look like an outage."""
+    for value in values.values() if isinstance(values, dict) else values:
+        if type(value) is str:
+            continue
+        if isinstance(value, dict | list | tuple):
+            _require_finite(value)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise ValueError
 
 
 def _persistent(body: bytes, table: Headers, **properties: Any) -> Outbound:

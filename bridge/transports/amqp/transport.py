@@ -162,7 +162,8 @@ class AmqpTransport(Transport):
 
 
 def _classify(error: BaseException) -> type[TransportError]:
-    if isinstance(error, PreconditionFailed) and "message size" in str(error):
+    is_about_message = "message size" in str(error) or "type_in_header" in str(error)
+    if isinstance(error, PreconditionFailed) and is_about_message:
         return MessageRejected
     refusals = (AccessRefused, NotAllowed, PreconditionFailed, ssl.SSLCertVerificationError)
     if isinstance(error, refusals) or (isinstance(error, NotFound) and " - no " in str(error)):
