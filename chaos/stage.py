@@ -46,6 +46,7 @@ class Stage(ExitStack):
                 self._processes[name] = subprocess.Popen(
                     [sys.executable, "-m", *map(str, commands[name])],
                     cwd=ROOT,
+                    process_group=0,  # A stopped member gets an orphaned group hung up.
                     env=self._environment,
                     stdout=log,
                     stderr=log,

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bridge import Messenger, TransportError
-from chaos.app import is_poison, read
+from bridge.stamps import DelayStamp
+from chaos.app import Numbered, is_poison, read
 from chaos.scenarios import SCENARIOS
 from chaos.stage import Stage
 
@@ -38,6 +39,8 @@ def run(name, count, *, seed=1, rounds=2, acks_first=False, quiet_seconds=60, ke
         messenger = Messenger.from_yaml(stage.configure(setting.dsn, setting.queue_options))
         stage.enter_context(messenger)
         _wait(stage, lambda: _tried(messenger.setup_transports) is not False)
+        if setting.dsn.startswith("amqp"):
+            _let_quorum_queues_settle(messenger, stage)
         common = [stage.kill_a_worker, stage.kill_all_workers, stage.kill_the_publisher]
         faults = [*common, stage.freeze_a_worker, *setting.faults] * rounds
         choices.shuffle(faults)
@@ -50,6 +53,12 @@ def run(name, count, *, seed=1, rounds=2, acks_first=False, quiet_seconds=60, ke
         _allow(stage, count)
         _wait(stage, lambda: len(read(stage.folder / "confirmed")) >= count)
         return Result(len(faults), *_account(stage, messenger, quiet_seconds), setting.may_lose)
+
+
+def _let_quorum_queues_settle(messenger, stage):
+    """RabbitMQ damages one if it is killed just after creating it. See docs/reliability.md."""
+    _wait(stage, lambda: _tried(lambda: messenger.dispatch(Numbered(-1), DelayStamp(300))))
+    time.sleep(7)
 
 
 def _strike(stage, fault, at, allowed):
