@@ -4,6 +4,7 @@ from functools import partial as case
 from typing import NamedTuple
 
 from benchmarks import floors, importing, ours, peers, publishing, shapes
+from tests.support.servers import free_port
 
 DATABASES = ["sqlite", "postgresql", "mysql"]
 MAIN = ["rabbitmq", "redis", "postgresql", "sqlite"]
@@ -104,6 +105,7 @@ SUITES = PEERS | {
                 work={"retry_strategy": {"delay": 1}},
             ),
             "relay": ours.relay,
+            "with --metrics": lambda run: ours.consume(run, flags=[f"--metrics={free_port()}"]),
         },
     ),
     "inbox": Suite(DATABASES, {"consume": ours.consume_with_inbox}),
