@@ -67,3 +67,11 @@ def test_a_storefront_without_the_database_applies_the_catalogues_messages(broke
 
     with Reader(storefront["STORAGE_DSN"]) as reader:
         assert reader.get("product", 2, store="AT", locale="de_DE")["name"] == "Becher"
+
+
+def test_the_examples_fit_together():
+    files = [
+        f"examples/{it}/messenger.yaml" for it in ("shop", "billing", "catalogue", "storefront")
+    ]
+
+    assert "fit together" in python("-m", "bridge", "lint", "--strict", *files, APP_ENV="split")

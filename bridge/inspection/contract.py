@@ -103,6 +103,12 @@ class Contract:
                 is_sync = isinstance(source.transport, SyncTransport)
                 if not is_sync and not (is_anothers and is_shared):
                     yield message_class, source
+        if messenger.settings.messenger.publish:
+            from bridge.publish.events import Sync
+
+            pipelines = messenger.publishing.pipelines.values()
+            for name in dict.fromkeys(it.config.queue_group for it in pipelines):
+                yield Sync, messenger.sources[name]
 
     def is_handled(self, message_class: type, transport: str | None = None) -> bool:
         registries = self._messenger.handlers.values()
