@@ -17,7 +17,7 @@ from bridge.worker.bell import Bell
 from bridge.worker.rehearsal import LookingReceiver
 from bridge.worker.settings import WorkerSettings
 from bridge.worker.source import Source
-from bridge.worker.window import Window
+from bridge.worker.window import Pace, Window
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +82,7 @@ class Feeder:
         self._is_draining = False
         self._is_closing = False
         self._renew_at = 0.0
+        self._pace = Pace()
         self._backoff = Backoff()
         self._bell = Bell()
         self._thread = threading.Thread(target=self._run, name=f"feeder-{queue}", daemon=True)
@@ -93,12 +94,14 @@ class Feeder:
         if self._is_stopping and not self._is_draining:
             return None
         try:
-            return self._buffer.popleft()
+            delivery = self._buffer.popleft()
         except IndexError:
             if self._is_paused:
                 self._is_paused = False
                 self._bell.ring()
             return None
+        self._pace.taken += 1
+        return delivery
 
     @property
     def has_buffered(self) -> bool:
@@ -282,11 +285,16 @@ class Feeder:
         self._demand.wake_worker()
 
     def _give_back_stale(self) -> None:
+        self._pace.measure()
         try:
             waited = time.monotonic() - self._held[self._buffer[0]]
         except (IndexError, KeyError):
             return
-        if waited < _STALE_SECONDS and self.has_buffered:
+        if waited > _STALE_SECONDS / 2:
+            self.window.hold_down(self._pace)
+        # On AMQP, what goes back returns as a suspect, and that costs more than a short wait.
+        is_moving = waited < _STALE_SECONDS or self._pace.soon_clears(len(self._buffer))
+        if is_moving and self.has_buffered:
             return
         if self._suspects and not self._is_stopping and not self.flags_releases:
             return  # A release would clear their name.

@@ -1,5 +1,7 @@
 """How many messages a worker holds from one queue."""
 
+import time
+
 from bridge.worker.rate_limit import Rate
 
 #: We fetch ahead for about this many seconds of work, so a slow handler gets no head start.
@@ -7,6 +9,28 @@ _HORIZON = 0.1
 _MAX_AHEAD = 4096
 _MAX_BYTES_AHEAD = 32 * 1024 * 1024
 _GROWTH = 8
+_BRISK = 200
+_PACE_SECONDS = 0.25
+_BEARABLE_SECONDS = 2
+_HELD_DOWN_SECONDS = 5
+
+
+class Pace:
+    """How fast a buffer is really worked off. On a busy machine, that is slower than its jobs."""
+
+    def __init__(self) -> None:
+        self.taken = 0
+        self.per_second = 0.0
+        self._measured_at = time.monotonic()
+
+    def measure(self) -> None:
+        now = time.monotonic()
+        if now - self._measured_at >= _PACE_SECONDS:
+            self.per_second = self.taken / (now - self._measured_at)
+            self.taken, self._measured_at = 0, now
+
+    def soon_clears(self, count: int) -> bool:
+        return self.per_second >= _BRISK and count <= self.per_second * _BEARABLE_SECONDS
 
 
 class Window:
@@ -27,7 +51,7 @@ class Window:
         if in_hand <= self._concurrency:
             self._batch_sizes: dict[str, int] = {}
             self._base = self._concurrency
-        self._ahead = 0
+        self._ahead, self._held_down_until = 0, 0.0
         self._job_seconds = 0.0
 
     @property
@@ -45,6 +69,12 @@ class Window:
         average = self._job_seconds or seconds
         self._job_seconds = average + (seconds - average) / 8
 
+    def hold_down(self, pace: Pace) -> None:
+        """The buffer is getting old, so for a while the pace sets the reserve."""
+        if time.monotonic() >= self._held_down_until and pace.per_second >= _BRISK:
+            self._ahead = min(self._ahead, int(pace.per_second * _PACE_SECONDS))
+            self._held_down_until = time.monotonic() + _HELD_DOWN_SECONDS
+
     def adjust(self) -> None:
         """Resizing costs a new subscription on AMQP, so small differences are left alone."""
         if not self._job_seconds:
@@ -54,7 +84,7 @@ class Window:
             self._max_ahead,
             _MAX_BYTES_AHEAD // self.message_bytes,
         )
-        if wanted >= 2 * self._ahead:
+        if wanted >= 2 * self._ahead and time.monotonic() >= self._held_down_until:
             self._ahead = min(wanted, max(self._ahead, 1) * _GROWTH)
         elif wanted <= self._ahead // 4:
             self._ahead = wanted

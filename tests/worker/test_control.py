@@ -4,6 +4,7 @@ import json
 import signal
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
 from bridge.worker.events import MessageFailed, MessageHandled, WorkerEvent
+from bridge.worker.window import Pace
 from tests.support.apps import Ping, failures, on, queued, running, stored
 from tests.support.servers import SERVERS, Redis, free_port
 
@@ -277,3 +279,15 @@ def test_a_suspect_that_cannot_be_parked_holds_up_nothing(rig):
     with running(messenger):
         wait_until(lambda: len(rig.numbers()) == 5)
     assert len(stored(messenger)) == 1
+
+
+def test_a_buffer_is_kept_only_while_it_is_worked_off_briskly(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("bridge.worker.window.time", SimpleNamespace(monotonic=lambda: now[0]))
+    pace, verdicts = Pace(), []
+    for taken, waiting in [(3000, 4000), (500, 4000), (5, 1), (0, 1)]:
+        pace.taken, now[0] = taken, now[0] + 1
+        pace.measure()
+        verdicts.append(pace.soon_clears(waiting))
+
+    assert verdicts == [True, False, False, False]
