@@ -31,11 +31,15 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {reason}" if reason else type(error).__name__
 
 
+def closest(word: object, known: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(str(word), known, n=1, cutoff=0.7)), None)
+
+
 def suggest(word: object, known: Iterable[str]) -> str:
     """A sentence with the likely spelling of an unknown name, or else with the valid names."""
     names = sorted(known)
-    if close := get_close_matches(str(word), names, n=1, cutoff=0.7):
-        return f"Did you mean '{close[0]}'?"
+    if (close := closest(word, names)) is not None:
+        return f"Did you mean '{close}'?"
     return f"Choose from: {shorten(', '.join(names), 400)}." if names else "There are none."
 
 

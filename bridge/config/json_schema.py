@@ -48,10 +48,9 @@ class _AsPeopleWriteIt(GenerateJsonSchema):
         described = super().function_before_schema(schema)
         if described.get("type") in ("number", "integer"):
             return {"anyOf": [described, _WITH_A_UNIT]}
-        if described.get("type") == "object" and "additionalProperties" in described:
-            is_named_members = "properties" not in described
-            if is_named_members:
-                described["type"] = ["object", "array", "string", "boolean"]
+        has_named_members = "additionalProperties" in described and "properties" not in described
+        if described.get("type") == "object" and has_named_members:
+            described["type"] = ["object", "array", "string", "boolean"]
         return described
 
     def field_title_should_be_set(self, schema: Any) -> bool:

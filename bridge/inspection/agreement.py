@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from bridge.inspection.contract import Inlet, Outlet
 from bridge.inspection.lint import Finding
 from bridge.inspection.services import Service
-from bridge.text import suggest
+from bridge.text import closest
 
 _PROBLEMS_SHOWN = 5
 
@@ -64,18 +64,17 @@ def _unbound(producer: Service, outlet: Outlet, inlets: Sequence[Inlet]) -> Find
 
 def _idle_bindings(consumer: Service, inlet: Inlet, outlets: Sequence[Outlet]) -> Iterator[Finding]:
     sent = {key for it in outlets if it.exchange == inlet.exchange for key in it.routing_keys}
-    for key in inlet.binding_keys:
-        if not any(inlet.takes(outlet, [key]) for outlet in outlets):
-            yield Finding(
-                "note" if inlet.has_php_peer else "warning",
-                f"{consumer.name} binds '{key}' to its queue '{inlet.queue}', which matches "
-                f"nothing that is sent to the exchange '{inlet.exchange}'.{_nearest(key, sent)}",
-            )
+    for key in inlet.idle_keys(outlets):
+        yield Finding(
+            "note" if inlet.has_php_peer else "warning",
+            f"{consumer.name} binds '{key}' to its queue '{inlet.queue}', which matches "
+            f"nothing that is sent to the exchange '{inlet.exchange}'.{_nearest(key, sent)}",
+        )
 
 
 def _nearest(key: str, others: set[str]) -> str:
-    hint = suggest(key, others)
-    return hint.replace("Did you mean", " The nearest is")[:-1] + "." if hint.endswith("?") else ""
+    close = closest(key, others)
+    return "" if close is None else f" The nearest is '{close}'."
 
 
 def _misreadings(

@@ -71,6 +71,12 @@ class Inlet(Endpoint):
         pairs = frozenset((self.queue, key) for key in binding_keys or self.binding_keys or [""])
         return any(map(Bindings(self.exchange_type, pairs).queues_for, outlet.routing_keys))
 
+    def idle_keys(self, outlets: Sequence[Outlet]) -> list[str]:
+        """Its binding keys that match nothing from these outlets."""
+        return [
+            key for key in self.binding_keys if not any(self.takes(it, [key]) for it in outlets)
+        ]
+
 
 class Reading(NamedTuple):
     """What became of an outlet's samples in a consumer."""
@@ -118,7 +124,8 @@ class Contract:
         return [self.outlet(*pair) for pair in self.sent()]
 
     def outlet(self, message_class: type[NamedMessage], source: Source) -> Outlet:
-        messages, samples = self._messages(message_class), {}
+        schema = self._schema(message_class)
+        messages, samples = self._messages(message_class, schema), {}
         for message in messages:
             with suppress(UnsupportedMessage):
                 body, headers = source.sender.serializer.encode(Envelope(message))
@@ -129,9 +136,9 @@ class Contract:
             qualified_name(message_class),
             self._routing_keys(source, messages or [object.__new__(message_class)]),
             source.queues,
-            _field_names(self._schema(message_class)),
+            _field_names(schema),
             list(samples.items()),
-            not samples or has_unmet_pattern(self._schema(message_class)),
+            not samples or has_unmet_pattern(schema),
         )
 
     def inlets(self) -> list[Inlet]:
@@ -186,12 +193,12 @@ class Contract:
         has_php_peer = settings.messenger.transports[source.name].peer == "symfony"
         return source.name, place, topology.exchange, topology.exchange_type, has_php_peer
 
-    def _messages(self, message_class: type[NamedMessage]) -> list[Any]:
+    def _messages(self, message_class: type[NamedMessage], schema: Any) -> list[Any]:
         """Only those that the class itself accepts, so its own validators count."""
         messages = []
         with suppress(UnsupportedMessage):
             codec = self.codec(message_class)
-            for sample in samples_of(codec.json_schema("validation")):
+            for sample in samples_of(schema):
                 with suppress(BridgeError):
                     messages.append(codec.load(to_json(sample)))
         return messages

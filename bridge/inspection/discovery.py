@@ -40,13 +40,15 @@ def meeting_place(transport: Transport, root: Path) -> str:
 
 def only_sends_to(messenger: Messenger, source: Source) -> bool:
     """Whether it is a plain queue, and the service handles none of what it sends there."""
+    if source.transport.topology.is_selective:
+        return False
     routed = [
         it
         for it in known_classes(messenger).values()
         if source.name in messenger.router.senders_of(it, is_handled=False)
     ]
     is_handled = any(bus.matching(it) for it in routed for bus in messenger.handlers.values())
-    return bool(routed) and not is_handled and not source.transport.topology.is_selective
+    return bool(routed) and not is_handled
 
 
 def _import_messages_under(prefix: str) -> None:

@@ -48,8 +48,8 @@ def mermaid(services: Sequence[Service]) -> str:
     for consumer, inlet in inlets:
         queue = chart.node("queue", inlet.queue, inlet.place)
         chart.arrow(queue, chart.node("service", consumer.name))
-        for key in inlet.binding_keys:
-            if inlet.exchange and not any(inlet.takes(outlet, [key]) for outlet in outlets):
+        if inlet.exchange:
+            for key in inlet.idle_keys(outlets):
                 exchange = chart.node("exchange", inlet.exchange, inlet.place)
                 chart.arrow(exchange, queue, f"{key} (no sender)", "-.->")
     return "\n    ".join(["flowchart LR", *chart.lines()])

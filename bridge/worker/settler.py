@@ -33,9 +33,8 @@ class Settler:
         self._sources = sources
         self._demand = demand
         self._events = events
-        self._is_watched = events.has_listeners(MessageHandled) or logger.isEnabledFor(
-            logging.DEBUG
-        )
+        self._logs_successes = logger.isEnabledFor(logging.DEBUG)
+        self._announces_successes = events.has_listeners(MessageHandled)
         self._couriers = {
             source.sender: Courier(source.sender.deliver, partial(self._outlast, source, Backoff()))
             for source in sources.values()
@@ -64,9 +63,10 @@ class Settler:
             return
         self.handled += 1
         task.feeder.ack(task.delivery)
-        if self._is_watched:
+        if self._logs_successes:
             name = task.envelope.message.message_name
             logger.debug("Handled %s.", name, extra=log_fields(name, task.delivery.headers))
+        if self._announces_successes:
             envelope = task.envelope.with_stamps(*task.handled)
             self._events.emit(MessageHandled, task.feeder.source.name, envelope, task.seconds)
 
