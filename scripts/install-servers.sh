@@ -7,7 +7,8 @@ set -euo pipefail
 prefix=${MESSENGER_SERVERS:-/opt/messenger-servers}
 
 packages=(
-    beanstalkd chromium fonts-dejavu-core mariadb-server postgresql rabbitmq-server redis-server
+    beanstalkd chromium fonts-dejavu-core mariadb-server pgbouncer postgresql
+    rabbitmq-server redis-server
     php-{cli,amqp,redis,sqlite3,pgsql,mysql,doctrine-dbal}
     php-symfony-{,amqp-,redis-,doctrine-,beanstalkd-}messenger
     php-symfony-{serializer,property-access,property-info,event-dispatcher,error-handler}
@@ -30,6 +31,8 @@ from_conda_forge() {
 
 from_conda_forge mongodb mongod mongodb
 from_conda_forge rabbitmq4 rabbitmq-server 'rabbitmq-server>=4'
+from_conda_forge mysql8 mysqld 'mysql-server=8'
+from_conda_forge valkey valkey-server valkey-server
 from_conda_forge opensearch opensearch opensearch
 # It runs as another user, who could not create this.
 mkdir -p "$prefix"/opensearch/libexec/opensearch/{plugins,extensions}

@@ -6,8 +6,9 @@ import pytest
 from bridge.testing import Broker
 from bridge.testing.rig import Rig
 from tests.support.catalogue import Catalogue
-from tests.support.servers import SERVERS, NotInstalled, OpenSearch
+from tests.support.servers import ALTERNATIVES, SERVERS, NotInstalled, OpenSearch
 
+KINDS = {**SERVERS, **ALTERNATIVES, "opensearch": OpenSearch}
 QUORUM = {"arguments": {"x-queue-type": "quorum"}}
 
 
@@ -44,7 +45,7 @@ def servers():
 
         def get(name):
             if name not in running:
-                running[name] = started(stack, {**SERVERS, "opensearch": OpenSearch}[name]())
+                running[name] = started(stack, KINDS[name]())
             return running[name]
 
         yield get

@@ -210,6 +210,8 @@ class RabbitMq4(RabbitMq):
 
 
 class Redis(Server):
+    server = "redis-server"
+
     def __init__(self, *arguments):
         super().__init__()
         self.arguments = arguments
@@ -220,7 +222,7 @@ class Redis(Server):
 
     def command(self):
         settings = ["--bind", "127.0.0.1", "--port", self.port, "--appendonly", "yes"]
-        return [program("redis-server"), *settings, "--save", "", *self.arguments]
+        return [program(self.server), *settings, "--save", "", *self.arguments]
 
     def connect(self):
         import redis
@@ -231,6 +233,10 @@ class Redis(Server):
         with socket.create_connection(("127.0.0.1", self.port), timeout=1) as connection:
             connection.sendall(b"PING\r\n")
             return connection.recv(100).startswith((b"+PONG", b"-NOAUTH"))
+
+
+class Valkey(Redis):
+    server = CONDA_PREFIX / "valkey/bin/valkey-server"
 
 
 class Sentinel(Redis):
@@ -277,7 +283,38 @@ class Postgres(Server):
         return True
 
 
+class PgBouncer(Server):
+    """Lends a connection for one transaction at a time, to a PostgreSQL of its own."""
+
+    user = Postgres.user
+    dsn = Postgres.dsn
+    is_up = Postgres.is_up
+    postgres = None
+
+    def prepare(self):
+        program("pgbouncer", "/usr/sbin/pgbouncer")
+        self.postgres = Postgres().__enter__()
+        (self.folder / "users").write_text('"app" ""\n')
+        (self.folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.postgres.port}\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = trust\nauth_file = users\npool_mode = transaction\n"
+        )
+        if self.user:
+            shutil.chown(self.folder, self.user)
+
+    def command(self):
+        return [program("pgbouncer", "/usr/sbin/pgbouncer"), "pgbouncer.ini"]
+
+    def __exit__(self, *exception):
+        super().__exit__()
+        if self.postgres:
+            self.postgres.__exit__()
+
+
 class MariaDb(Server):
+    programs = ("mariadbd", "/usr/sbin/mariadbd")
+
     @property
     def dsn(self):
         return f"mysql://root@127.0.0.1:{self.port}/test"
@@ -298,7 +335,8 @@ class MariaDb(Server):
 
     def command(self):
         return [
-            *(program("mariadbd", "/usr/sbin/mariadbd"), *self.settings),
+            program(*self.programs),
+            *self.settings,
             *("--bind-address=127.0.0.1", f"--port={self.port}", f"--socket={self.folder}/socket"),
             "--default-time-zone=+09:00",
             "--character-set-server=utf8mb4",
@@ -308,6 +346,25 @@ class MariaDb(Server):
         import pymysql
 
         pymysql.connect(host="127.0.0.1", port=self.port, user="root").close()
+        return True
+
+
+class MySql8(MariaDb):
+    """Oracle's MySQL. Its binary log is on, and logins use caching_sha2_password."""
+
+    programs = (CONDA_PREFIX / "mysql8/bin/mysqld",)
+
+    def prepare(self):
+        self.spawn([program(*self.programs), *self.settings, "--initialize-insecure"]).wait()
+
+    def command(self):
+        return [*super().command(), "--mysqlx=OFF"]
+
+    def is_up(self):
+        import pymysql
+
+        with pymysql.connect(host="127.0.0.1", port=self.port, user="root") as connection:
+            connection.query("CREATE DATABASE IF NOT EXISTS test")
         return True
 
 
@@ -392,3 +449,5 @@ SERVERS = {
     "mongodb": MongoDb,
     "beanstalkd": Beanstalkd,
 }
+#: What users run in place of one of those. They get the tests on which the difference bears.
+ALTERNATIVES = {"valkey": Valkey, "pgbouncer": PgBouncer, "mysql8": MySql8}

@@ -50,6 +50,18 @@ class TestMysql(TransportContract, LeaseContract, RestartContract):
     broker_name = "mysql"
 
 
+class TestValkey(TransportContract, LeaseContract, RestartContract):
+    broker_name = "valkey"
+
+
+class TestPgBouncer(TransportContract, LeaseContract, RestartContract):
+    broker_name = "pgbouncer"
+
+
+class TestMysql8(TransportContract, LeaseContract, RestartContract):
+    broker_name = "mysql8"
+
+
 class TestMongoDb(TransportContract, LeaseContract, RestartContract):
     broker_name = "mongodb"
 
