@@ -53,7 +53,11 @@ class TransportBuilder:
     def _source(self, name: str, config: TransportConfig) -> Source:
         settings = self._settings
         context = TransportContext(
-            name, settings.root, settings.messenger.connections, self._shared
+            name,
+            settings.root,
+            settings.messenger.connections,
+            self._shared,
+            peer_is_symfony=config.peer == "symfony",
         )
         options = config.options | ({"unrouted": config.unrouted} if config.unrouted else {})
         sender = Sender(

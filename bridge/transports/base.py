@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -52,10 +52,15 @@ class Counts(NamedTuple):
 
 
 class Listing(NamedTuple):
-    """The messages that a queue held when the listing began, and a way to delete some."""
+    """The messages that a queue held when the listing began, and ways to act on some."""
 
     messages: Iterator[Delivery]
     remove: Callable[[Sequence[Delivery]], None]
+    #: Gives, for a `with` block, those that are still there and that nobody else has in hand.
+    #: The default suits a broker on which listing a message already takes it.
+    reserve: Callable[[Sequence[Delivery]], AbstractContextManager[Sequence[Delivery]]] = (
+        nullcontext
+    )
 
 
 @dataclass
@@ -69,6 +74,8 @@ class TransportContext:
     connections: Mapping[str, str] = field(default_factory=dict)
     #: A place for state that the messenger's transports share.
     shared: dict[object, Any] = field(default_factory=dict)
+    #: The transport has `peer: symfony`, so PHP sends or consumes with the same settings.
+    peer_is_symfony: bool = False
 
 
 class Receiver(ABC):

@@ -28,9 +28,11 @@ class _Queue:
     due_at: dict[int, float] = field(default_factory=dict)
     #: (owner, end of the lease), soonest end first.
     claims: OrderedDict[int, tuple[object, float]] = field(default_factory=OrderedDict)
+    #: Those that a listing has in hand.
+    reserved: set[int] = field(default_factory=set)
 
     def state_of(self, number: int, now: float) -> State:
-        if number in self.claims and self.claims[number][1] > now:
+        if number in self.reserved or (number in self.claims and self.claims[number][1] > now):
             return "in progress"
         return "delayed" if self.due_at[number] > now else "ready"
 
@@ -114,6 +116,24 @@ class InMemoryTransport(ListingTransport):
             for delivery in deliveries:
                 self.broker.queues[delivery.queue].delete(delivery.receipt)
 
+    def _reserve(self, deliveries: Sequence[Delivery], seconds: float) -> list[Delivery]:
+        """Without a time limit, since whoever reserves cannot die before this broker does."""
+        ours = []
+        with self.broker.changed:
+            now = self.broker.clock()
+            for delivery in deliveries:
+                stored, number = self.broker.queues[delivery.queue], delivery.receipt
+                if number in stored.messages and stored.state_of(number, now) != "in progress":
+                    stored.reserved.add(number)
+                    ours.append(delivery)
+        return ours
+
+    def _unreserve(self, deliveries: Sequence[Delivery]) -> None:
+        with self.broker.changed:
+            for delivery in deliveries:
+                self.broker.queues[delivery.queue].reserved.discard(delivery.receipt)
+            self.broker.changed.notify_all()
+
 
 class SyncTransport(InMemoryTransport):
     """Never holds a message: the send middleware sees it, and has the message handled at once."""
@@ -147,11 +167,17 @@ class _InMemoryReceiver(PollingReceiver):
         for number, (_, lease_end) in stored.claims.items():
             if lease_end > now or len(taken) == limit:
                 break
-            taken.append((number, True))
+            if number not in stored.reserved:
+                taken.append((number, True))
+        passed_over = []
         while len(taken) < limit and stored.waiting and stored.waiting[0][0] <= now:
-            _, number = heappop(stored.waiting)
-            if number in stored.messages:
+            due_at, number = heappop(stored.waiting)
+            if number in stored.reserved:
+                passed_over.append((due_at, number))
+            elif number in stored.messages:
                 taken.append((number, False))
+        for entry in passed_over:
+            heappush(stored.waiting, entry)
         for number, _ in taken:
             self._lease(number)
         return [replace(stored.messages[number], redelivered=again) for number, again in taken]

@@ -3,7 +3,7 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from bridge.errors import ConfigError, TransportError
 from bridge.headers import ROUTING_KEY
@@ -130,7 +130,29 @@ class ListingTransport(StoringTransport):
 
     @contextmanager
     def browse(self, queue: str) -> Iterator[Listing]:
-        yield Listing(self._list(queue), self._remove)
+        yield Listing(self._list(queue), self._remove, self._reserved)
+
+    @contextmanager
+    def _reserved(self, deliveries: Sequence[Delivery]) -> Iterator[Sequence[Delivery]]:
+        options = self.topology.options
+        # A replay sends its copies within the reservation, and may need its whole deadline.
+        ours = self._reserve(deliveries, options.lease + options.send_timeout)
+        try:
+            yield ours
+        finally:
+            if ours:
+                with suppress(TransportError):  # The reservation also ends by itself.
+                    self._unreserve(ours)
+
+    def _reserve(self, deliveries: Sequence[Delivery], seconds: float) -> Sequence[Delivery]:
+        """Keep listed messages of one queue from workers and other listings, for that long.
+
+        Returns the same objects, without those that are gone, claimed or reserved already.
+        """
+        return deliveries
+
+    def _unreserve(self, deliveries: Sequence[Delivery]) -> None:
+        """End our reservation of those that were not removed, and count no crash for them."""
 
     @abstractmethod
     def _list(self, queue: str) -> Iterator[Delivery]:

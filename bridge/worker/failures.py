@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 from bridge import headers as names
@@ -12,11 +13,12 @@ from bridge.errors import require_known
 from bridge.routing.copies import replay_copy
 from bridge.routing.sender import Sender
 from bridge.serializer import MessageCatalog
-from bridge.transports.base import Delivery, Packet
+from bridge.transports.base import Listing, Packet
 from bridge.worker.source import Source
 from bridge.worker.stored import StoredMessage
 
 _CHUNK = 200
+_TAKEN = "another process has it in hand, or has already taken it out"
 
 
 class Place(NamedTuple):
@@ -52,7 +54,7 @@ Approve = Callable[[StoredMessage], bool] | None
 class Chunk(NamedTuple):
     place: Place
     messages: Sequence[StoredMessage]
-    remove: Callable[[Sequence[Delivery]], None]
+    listing: Listing
 
 
 class Failures:
@@ -99,19 +101,15 @@ class Failures:
     def remove(
         self, selection: Selection, approve: Approve = None, per_second: float | None = None
     ) -> Iterator[Outcome]:
-        for _, chunk, remove in self._paced(selection, approve, per_second):
-            remove([message.delivery for message in chunk])
-            yield from ((message, None) for message in chunk)
+        for chunk in self._paced(selection, approve, per_second):
+            yield from _take_out(chunk, lambda messages: {})
 
     def retry(
         self, selection: Selection, approve: Approve = None, per_second: float | None = None
     ) -> Iterator[Outcome]:
         """Each goes back to the queue that failed it, and is removed once that is confirmed."""
-        for place, chunk, remove in self._paced(selection, approve, per_second):
-            problems = self._replay(place, chunk)
-            if replayed := [message.delivery for message in chunk if message not in problems]:
-                remove(replayed)
-            yield from ((message, problems.get(message)) for message in chunk)
+        for chunk in self._paced(selection, approve, per_second):
+            yield from _take_out(chunk, partial(self._replay, chunk.place))
 
     def _paced(
         self, selection: Selection, approve: Approve, per_second: float | None
@@ -161,15 +159,28 @@ class Failures:
                         missing.discard(message.id)
                         chunk += [message] if approve is None or approve(message) else []
                     if len(chunk) == size:
-                        yield Chunk(place, chunk, listing.remove)
+                        yield Chunk(place, chunk, listing)
                         chunk = []
                     if selection.ids and not missing:
                         break
                 if chunk:
-                    yield Chunk(place, chunk, listing.remove)
+                    yield Chunk(place, chunk, listing)
             if selection.ids and not missing:
                 return
 
     def _belongs(self, message: StoredMessage, place: Place, selection: Selection) -> bool:
         """A failure transport is shared, so a transport's name selects only its own there."""
         return selection.transport in (None, place.sender.name, message.origin)
+
+
+def _take_out(
+    chunk: Chunk, prepare: Callable[[Sequence[StoredMessage]], Mapping[StoredMessage, str]]
+) -> list[Outcome]:
+    """Reserve the messages, and remove those for which `prepare` names no problem."""
+    by_delivery = {message.delivery: message for message in chunk.messages}
+    with chunk.listing.reserve([*by_delivery]) as reserved:
+        ours = [by_delivery.pop(delivery) for delivery in reserved]
+        problems = {**prepare(ours), **dict.fromkeys(by_delivery.values(), _TAKEN)}
+        if done := [message.delivery for message in ours if message not in problems]:
+            chunk.listing.remove(done)
+    return [(message, problems.get(message)) for message in chunk.messages]

@@ -13,13 +13,14 @@ from bridge.testing.contract.faults import (
     ProcessContract,
     RestartContract,
 )
+from bridge.testing.contract.looking import LookingContract
 from bridge.testing.contract.routing import RoutingContract, SharedRoutingContract
 from bridge.testing.rig import Rig
 
 __all__ = ["InProcessContract", "LeaseContract", "RestartContract", "TransportContract"]
 
 
-class InProcessContract(DeliveryContract, RoutingContract, FaultContract):
+class InProcessContract(DeliveryContract, RoutingContract, FaultContract, LookingContract):
     """The part that holds even for a broker that lives inside one messenger."""
 
     @pytest.fixture
