@@ -183,3 +183,27 @@ def test_a_worker_that_hangs_in_mid_claim_blocks_its_rows_only_for_a_while(rig):
 def test_mysql_options_that_would_switch_off_the_host_check_are_refused():
     with pytest.raises(ConfigError, match="no MySQL option 'ssl_verify_identity'"):
         local(transports={"work": "mysql://127.0.0.1/db?ssl_ca=ca.pem&ssl_verify_identity=true"})
+
+
+@on_databases
+def test_the_reservation_of_a_killed_replay_expires(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+    messenger.dispatch(Probe(1))
+
+    reserved = messenger.transport("work")._reserve(stored(messenger), 0.2)
+
+    [delivery] = take(rig.receiver(messenger, "work", "work"), 1)
+    assert [delivery.body] == [abandoned.body for abandoned in reserved]
+
+
+@on_databases
+def test_a_reservation_that_has_expired_does_not_end_the_next_one(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+    messenger.dispatch(Probe(1))
+    work = messenger.transport("work")
+    expired = work._reserve(stored(messenger), 0.05)
+    wait_until(lambda: work._reserve(stored(messenger), 60))
+
+    work._unreserve(expired)
+
+    assert [delivery.state for delivery in stored(messenger)] == ["in progress"]

@@ -128,8 +128,7 @@ class SqlReceiver(PollingReceiver):
         )
 
     def _lease_mark(self, slack: float = 0) -> str:
-        rounding = self._transport.traits.rounding
-        return self._dialect.clock(self.lease + rounding + slack - self._options.redeliver_timeout)
+        return self._transport.lease_mark(self.lease + slack)
 
     def _ours(self, deliveries: Sequence[Delivery]) -> str:
         """SQL for the rows that we still hold. PHP leaves our token, but does not back-date."""

@@ -17,6 +17,7 @@ from bridge.transports.options import SqlOptions, split_query
 from bridge.transports.sql.bindings import BindingRows
 from bridge.transports.sql.database import Database
 from bridge.transports.sql.receiver import SqlReceiver
+from bridge.transports.sql.reservations import Reservations
 from bridge.transports.sql.rows import ids_in, read_row
 from bridge.transports.sql.tables import Traits, bindings_table, messages_table
 from bridge.transports.storing import ListingTransport, Placement
@@ -47,6 +48,7 @@ class SqlTransport(ListingTransport):
         notifying = self.database.dialect.notifying(self.options.table_name)
         #: Ends a statement that makes rows ready. Without it, PHP's workers can sleep for a minute.
         self.notifying = notifying if self.options.use_notify else ""
+        self._reservations = Reservations(self)
 
     @property
     def traits(self) -> Traits:
@@ -97,6 +99,11 @@ class SqlTransport(ListingTransport):
         """SQL: no worker holds the row, by the rule that PHP workers apply too."""
         expired = self.database.dialect.clock(-self.options.redeliver_timeout)
         return f"(delivered_at IS NULL OR delivered_at < {expired})"
+
+    def lease_mark(self, seconds: float) -> str:
+        """SQL: the `delivered_at` that keeps a row claimed for that long."""
+        offset = seconds + self.traits.rounding - self.options.redeliver_timeout
+        return self.database.dialect.clock(offset)
 
     @property
     def columns(self) -> str:
@@ -203,6 +210,12 @@ class SqlTransport(ListingTransport):
                 delivery = read_row(queue, row_id, body, headers)
                 delivery.state, after = state, (available_at, row_id)
                 yield delivery
+
+    def _reserve(self, deliveries: Sequence[Delivery], seconds: float) -> Sequence[Delivery]:
+        return self._reservations.make(deliveries, seconds)
+
+    def _unreserve(self, deliveries: Sequence[Delivery]) -> None:
+        self._reservations.end(deliveries)
 
     def _remove(self, deliveries: Sequence[Delivery]) -> None:
         self.database.run(f"DELETE FROM {self.table} WHERE {ids_in(deliveries)}")
