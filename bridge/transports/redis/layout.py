@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from typing import NamedTuple
 
 from bridge.transports.base import Delivery
 from bridge.transports.wrapping import unwrap
@@ -13,9 +14,18 @@ _PHP_STRING = re.compile(rb's:\d+:"')
 _OUR_CONSUMER = re.compile(r"bridge-(\d+)-")
 
 
-def keys_of(queue: str) -> list[str]:
-    """The stream, its sorted set of delayed messages, and its hash of crash counts."""
-    return [queue, f"{queue}__queue", f"{queue}__crashes"]
+class Keys(NamedTuple):
+    stream: str
+    #: A sorted set of messages, by due time.
+    delayed: str
+    #: A hash of crash counts.
+    crashes: str
+    #: A sorted set of what listings have reserved, by the end of the reservation.
+    reserved: str
+
+
+def keys_of(queue: str) -> Keys:
+    return Keys(queue, f"{queue}__queue", f"{queue}__crashes", f"{queue}__reserved")
 
 
 def consumer_name(lease: float) -> str:

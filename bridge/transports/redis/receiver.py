@@ -22,6 +22,8 @@ ONLY_FOR = "X-Bridge-Redis-Group"
 # Symfony 5.4 reads redeliver_timeout as milliseconds, and so takes any entry idle for 3.6 s.
 _LONGEST_RENEW_INTERVAL = 2
 _RECLAIM_INTERVAL = 0.1
+#: A consumer of ours that holds nothing is deleted after this long a silence.
+_FORGOTTEN_AFTER_MS = 60_000
 
 
 class RedisReceiver(PollingReceiver):
@@ -39,10 +41,18 @@ class RedisReceiver(PollingReceiver):
 
     def _claim(self, limit: int, timeout: float) -> list[Delivery]:
         with self._transport.translating:
-            while deliveries := self._reclaim(limit, timeout) or self._read_new(limit, timeout):
+            while True:
+                deliveries = self._reclaim(limit, timeout)
+                if not deliveries:
+                    deliveries, may_be_reserved = self._read_new(limit, timeout)
+                    if not deliveries:
+                        return []
+                    if may_be_reserved:
+                        # A read cannot skip reserved entries. Reclaiming takes back the others.
+                        self.release(deliveries)
+                        continue
                 if ours := self._for_our_group(deliveries):
                     return ours
-        return []
 
     def _wait(self, timeout: float) -> None:
         """The read itself has waited."""
@@ -51,7 +61,7 @@ class RedisReceiver(PollingReceiver):
         if timeout and time.monotonic() < self._reclaim_at:
             return []
         transport = self._transport
-        arguments = (transport.foreign_lease_ms, transport.options.serializer)
+        arguments = (transport.foreign_lease_ms, transport.options.serializer, _FORGOTTEN_AFTER_MS)
         groups, entries = self._reclaim_script(
             self._keys, [self._group, self._consumer, limit, *arguments]
         )
@@ -66,11 +76,14 @@ class RedisReceiver(PollingReceiver):
             deliveries.append(delivery)
         return sorted(deliveries, key=lambda delivery: position(delivery.receipt))
 
-    def _read_new(self, limit: int, timeout: float) -> list[Delivery]:
-        reply = self._transport.client.xreadgroup(
-            self._group, self._consumer, {self.queue: ">"}, limit, ceil(timeout * 1000) or None
-        )
-        return [read_entry(self.queue, *entry) for entry in reply[0][1]] if reply else []
+    def _read_new(self, limit: int, timeout: float) -> tuple[list[Delivery], bool]:
+        """Also tells whether a listing has reserved anything in the queue."""
+        block_ms = ceil(timeout * 1000) or None
+        with self._transport.client.pipeline(transaction=False) as pipeline:
+            pipeline.xreadgroup(self._group, self._consumer, {self.queue: ">"}, limit, block_ms)
+            reply, has_reservations = pipeline.exists(self._keys.reserved).execute()
+        entries = reply[0][1] if reply else []
+        return [read_entry(self.queue, *entry) for entry in entries], bool(has_reservations)
 
     def _for_our_group(self, deliveries: list[Delivery]) -> list[Delivery]:
         if not self._has_other_groups:

@@ -47,6 +47,8 @@ class RedisTransport(ListingTransport):
         self._lines: Pool[Line] = Pool()
         self._bindings_key = f"{self.topology.exchange}__bindings"
         self._version_key = f"{self._bindings_key}_version"
+        #: The name and the end of each reservation that we hold.
+        self._reservations: dict[Delivery, tuple[bytes, bytes]] = {}
 
     def receiver(self, queue: str) -> Receiver:
         return RedisReceiver(self, queue)
@@ -54,7 +56,7 @@ class RedisTransport(ListingTransport):
     def count(self, queue: str) -> Counts:
         with self.translating:
             group = self._group_of(queue)
-            delayed = keys_of(queue)[1]
+            delayed = keys_of(queue).delayed
             due = self.client.zcount(delayed, "-inf", self._now_ms())
             claims = self._claims(queue, "-", "+", group["pending"])
             held = sum(claims.values())
@@ -67,7 +69,7 @@ class RedisTransport(ListingTransport):
             unread = self.client.xrange(queue, b"(" + group["last-delivered-id"], "+", 1)
             ids = [*self._claims(queue, "-", "+", min(group["pending"], 1))]
             ids += [entry_id.decode() for entry_id, _ in unread]
-            delayed = self.client.zrange(keys_of(queue)[1], 0, 0, withscores=True)
+            delayed = self.client.zrange(keys_of(queue).delayed, 0, 0, withscores=True)
         times = [now, *(position(it)[0] for it in ids), *(due_at for _, due_at in delayed)]
         return float(now - min(times)) / 1000
 
@@ -99,7 +101,7 @@ class RedisTransport(ListingTransport):
         keys: list[str] = []
         arguments: list[int | bytes] = []
         for (queue, delay), entries in groups.items():
-            keys.append(keys_of(queue)[1] if delay else queue)
+            keys.append(keys_of(queue).delayed if delay else queue)
             arguments += (delay, len(entries), *entries)
         self._call("EVAL", scripts.STORE, len(keys), *keys, *arguments)
 
@@ -138,7 +140,7 @@ class RedisTransport(ListingTransport):
                     if delivery.receipt in claims or position(delivery.receipt) > last_read:
                         delivery.state = "in progress" if claims.get(delivery.receipt) else "ready"
                         yield delivery
-            for member, due_at in self.client.zscan_iter(keys_of(queue)[1], count=_PAGE):
+            for member, due_at in self.client.zscan_iter(keys_of(queue).delayed, count=_PAGE):
                 delivery = Delivery(*unwrap(member), queue, member)
                 delivery.state = "delayed" if due_at > now else "ready"
                 yield delivery
@@ -148,10 +150,31 @@ class RedisTransport(ListingTransport):
             for queue in {delivery.queue for delivery in deliveries}:
                 receipts = [delivery.receipt for delivery in deliveries if delivery.queue == queue]
                 if members := [receipt for receipt in receipts if isinstance(receipt, bytes)]:
-                    pipeline.zrem(keys_of(queue)[1], *members)
+                    pipeline.zrem(keys_of(queue).delayed, *members)
                 if ids := [receipt for receipt in receipts if isinstance(receipt, str)]:
                     pipeline.xack(queue, self.options.group, *ids).xdel(queue, *ids)
             pipeline.execute()
+
+    def _reserve(self, deliveries: Sequence[Delivery], seconds: float) -> Sequence[Delivery]:
+        if not deliveries:
+            return []
+        arguments = [self.options.group, self.foreign_lease_ms, round(seconds * 1000)]
+        arguments += [delivery.receipt for delivery in deliveries]
+        ends_at, won = self._run_on(deliveries[0].queue, scripts.RESERVE, arguments)
+        ours = {deliveries[index]: (name, ends_at) for index, name in won}
+        self._reservations |= ours
+        return list(ours)
+
+    def _unreserve(self, deliveries: Sequence[Delivery]) -> None:
+        arguments: list[bytes] = []
+        for delivery in deliveries:
+            arguments += self._reservations.pop(delivery)
+        self._run_on(deliveries[0].queue, scripts.UNRESERVE, arguments)
+
+    def _run_on(self, queue: str, script: str, arguments: Sequence[object]) -> Any:
+        keys = keys_of(queue)
+        with self.translating:
+            return self.client.eval(script, len(keys), *keys, *arguments)
 
     def _pages(self, queue: str, start: str) -> Iterator[list[Any]]:
         newest = self.client.xrevrange(queue, count=1)
