@@ -1,8 +1,12 @@
+"""One clock for all users of a database."""
+
 import threading
 import time
 from collections.abc import Callable
 from datetime import UTC
 from typing import Any
+
+from bridge.forking import at_fork
 
 _TRUSTED_FOR_US = 30_000_000
 
@@ -15,9 +19,13 @@ class ServerClock:
         self._offset = 0
         self._ask_at = 0
         self._last = 0
-        self._lock = threading.Lock()
         #: How far it may be behind. It is never ahead.
         self.uncertainty = 0
+        self._renew_lock()
+        at_fork("after_in_child", self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.Lock()
 
     def now(self) -> int:
         if (asked := _ticks()) >= self._ask_at:

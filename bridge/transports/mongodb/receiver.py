@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bridge.transports.mongodb.transport import MongoTransport
 
 ORDER = [("available_at", 1), ("_id", 1)]
+INDEX = [("queue_name", 1), *ORDER]
 
 
 class MongoReceiver(PollingReceiver):
@@ -22,6 +23,8 @@ class MongoReceiver(PollingReceiver):
         self._transport = transport
         self._owner = secrets.token_hex(8)
         self._tidy_at = 0.0
+        # A poll that names the index fails once that is dropped, and so has it created again.
+        self._index = INDEX if transport.topology.options.auto_setup else None
 
     def _claim(self, limit: int, timeout: float) -> list[Delivery]:
         if time.monotonic() >= self._tidy_at:
@@ -30,9 +33,11 @@ class MongoReceiver(PollingReceiver):
         with self._transport.collection(durable=False) as messages:
             while True:
                 now, lease_end = self._transport.clock.now(), self._lease_end()
-                unclaimed = {"lease_end": {"$not": {"$gt": now}}}
+                unclaimed = in_nobodys_hands(now)
                 ready = {"queue_name": self.queue, "available_at": {"$lte": now}, **unclaimed}
-                found = messages.find(ready, ["_id"]).sort(ORDER).limit(limit).batch_size(limit)
+                found = messages.find(
+                    ready, ["_id"], sort=ORDER, hint=self._index, limit=limit, batch_size=limit
+                )
                 ids = {"_id": {"$in": [document["_id"] for document in found]}}
                 if not ids["_id"]["$in"]:
                     return []
@@ -73,6 +78,12 @@ class MongoReceiver(PollingReceiver):
     def _lease_end(self) -> int:
         clock = self._transport.clock
         return clock.now() + clock.uncertainty + round(self.lease * 1e6)
+
+
+def in_nobodys_hands(now: int) -> dict[str, Any]:
+    """The condition that no worker has claimed a document, and no listing has reserved it."""
+    has_ended = {"$not": {"$gt": now}}
+    return {"lease_end": has_ended, "reserved_until": has_ended}
 
 
 def read_document(document: dict[str, Any]) -> Delivery:

@@ -1,15 +1,12 @@
 """Sending to, counting and listing queues in a collection."""
 
+import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import quote_plus, urlencode
 
 import pymongo
 from bson import ObjectId
-from pymongo import MongoClient, WriteConcern
-from pymongo.common import validate
 from pymongo.errors import (
     AutoReconnect,
     BulkWriteError,
@@ -18,14 +15,20 @@ from pymongo.errors import (
     PyMongoError,
 )
 
-from bridge.errors import ConfigError, MessageRejected, TransportError, TransportMisconfigured
-from bridge.forking import at_fork
+from bridge.errors import MessageRejected, TransportError, TransportMisconfigured
 from bridge.routing.topics import Binding
 from bridge.transports.base import Counts, Delivery, Packet, Receiver, State, TransportContext
 from bridge.transports.drivers import Translating
-from bridge.transports.dsn import Dsn, join_host
+from bridge.transports.dsn import Dsn
 from bridge.transports.mongodb.clock import ServerClock
-from bridge.transports.mongodb.receiver import ORDER, MongoReceiver, read_document
+from bridge.transports.mongodb.connecting import Connection, driver_url, server_of
+from bridge.transports.mongodb.receiver import (
+    INDEX,
+    ORDER,
+    MongoReceiver,
+    in_nobodys_hands,
+    read_document,
+)
 from bridge.transports.options import MongoOptions, split_query
 from bridge.transports.storing import ListingTransport, Placement, by_packet
 from bridge.transports.topology import Topology
@@ -34,9 +37,10 @@ from bridge.transports.wrapping import to_json
 Document = dict[str, Any]
 
 _DUPLICATE_KEY = 11000
-_NOT_ALLOWED = (13, 18)
+# Unauthorized, AuthenticationFailed, and what Atlas answers for both.
+_NOT_ALLOWED = (13, 18, 8000)
+_SIGNS_OF_MISCONFIGURATION = ("CERTIFICATE_VERIFY_FAILED", "correspond to an existing index")
 _MAX_BODY = 16 * 1024 * 1024 - 2000
-_GOODBYE_SECONDS = 2
 _PAGE = 200
 
 
@@ -46,43 +50,20 @@ class MongoTransport(ListingTransport):
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
         ours, for_driver = split_query(dsn.query, MongoOptions)
         self._options = MongoOptions.combine(options, ours, block=options)
-        self._database = self._options.database or next(iter(dsn.segments), "messenger")
-        hosts = ",".join(join_host(*host) for host in dsn.hosts) or "localhost"
-        address = f"{dsn.scheme}://{hosts}/{self._database}/{self._options.collection_name}"
+        database = self._options.database or next(iter(dsn.segments), "messenger")
+        address = f"{dsn.scheme}://{server_of(dsn)}/{database}/{self._options.collection_name}"
         super().__init__(address, Topology.of(self._options, "default"))
-        login = ":".join(quote_plus(part) for part in (dsn.user, dsn.password) if part is not None)
-        self._uri = f"{dsn.scheme}://{login}{'@' * bool(login)}{hosts}{dsn.path or '/'}"
-        self._uri += f"?{urlencode(for_driver)}" if for_driver else ""
+        self._connection = Connection(driver_url(dsn, for_driver), database)
         self._translating = Translating(address, (PyMongoError, DocumentTooLarge), _classify)
-        for name, value in for_driver.items():
-            try:
-                validate(name.lower(), value)
-            except (PyMongoError, ValueError, TypeError, OSError):
-                raise ConfigError(
-                    f"MongoDB's driver does not take the option '{name}' so."
-                ) from None
-        self._collection = cache(self._open_collection)
-        self.clock = ServerClock(lambda: self._client)
-        at_fork("after_in_child", self._drop_client)
-
-    @cached_property
-    def _client(self) -> MongoClient[Document]:
-        return MongoClient(self._uri, tz_aware=True, readPreference="primary")
-
-    def _drop_client(self) -> None:
-        vars(self).pop("_client", None)
-        self._collection.cache_clear()
+        self.clock = ServerClock(self._connection.client)
+        #: The token under which each reserved message was reserved.
+        self._reservations: dict[Delivery, str] = {}
 
     @contextmanager
     def collection(self, suffix: str = "", *, durable: bool = True) -> Iterator[Any]:
         """Gives the block one deadline. Losing a write that is not durable only repeats work."""
         with self._translating, pymongo.timeout(self._options.send_timeout):
-            yield self._collection(suffix, durable)
-
-    def _open_collection(self, suffix: str, durable: bool) -> Any:
-        concern = WriteConcern("majority", j=True) if durable else WriteConcern(1)
-        name = self._options.collection_name + suffix
-        return self._client[self._database].get_collection(name, write_concern=concern)
+            yield self._connection.collection(self._options.collection_name + suffix, durable)
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
         try:
@@ -111,10 +92,7 @@ class MongoTransport(ListingTransport):
             return max(self.clock.now() - oldest["available_at"], 0) / 1e6 if oldest else 0.0
 
     def close(self) -> None:
-        if "_client" in vars(self):
-            with suppress(PyMongoError), pymongo.timeout(_GOODBYE_SECONDS):
-                self._client.close()
-            self._drop_client()
+        self._connection.close()
 
     def finish_fanouts(self, older_than: float) -> None:
         """Complete what a sender began, and did not live to finish."""
@@ -125,7 +103,7 @@ class MongoTransport(ListingTransport):
 
     def _create(self) -> None:
         with self.collection() as messages:
-            messages.create_index([("queue_name", 1), *ORDER])
+            messages.create_index(INDEX)
 
     def _store(self, placements: Sequence[Placement]) -> None:
         queues_of = by_packet(placements)
@@ -199,7 +177,29 @@ class MongoTransport(ListingTransport):
 
     def _remove(self, deliveries: Sequence[Delivery]) -> None:
         with self.collection() as messages:
-            messages.delete_many({"_id": {"$in": [delivery.receipt for delivery in deliveries]}})
+            messages.delete_many(_by_id(deliveries))
+
+    def _reserve(self, deliveries: Sequence[Delivery], seconds: float) -> Sequence[Delivery]:
+        token, listed = secrets.token_hex(8), _by_id(deliveries)
+        with self.collection() as messages:
+            now = self.clock.now()
+            until = now + self.clock.uncertainty + round(seconds * 1e6)
+            reservation = {"reserved_by": token, "reserved_until": until}
+            messages.update_many(listed | in_nobodys_hands(now), {"$set": reservation})
+            won = messages.distinct("_id", listed | reservation)
+        ours = [delivery for delivery in deliveries if delivery.receipt in won]
+        self._reservations |= dict.fromkeys(ours, token)
+        return ours
+
+    def _unreserve(self, deliveries: Sequence[Delivery]) -> None:
+        tokens = {self._reservations.pop(delivery) for delivery in deliveries}
+        ours = _by_id(deliveries) | {"reserved_by": {"$in": list(tokens)}}
+        with self.collection(durable=False) as messages:
+            messages.update_many(ours, {"$unset": {"reserved_by": 1, "reserved_until": 1}})
+
+
+def _by_id(deliveries: Sequence[Delivery]) -> Document:
+    return {"_id": {"$in": [delivery.receipt for delivery in deliveries]}}
 
 
 def _insert(messages: Any, documents: list[Document]) -> None:
@@ -220,5 +220,7 @@ def _state_of(document: Document, now: int) -> State:
 
 def _classify(error: BaseException) -> type[TransportError]:
     if isinstance(error, OperationFailure) and error.code in _NOT_ALLOWED:
+        return TransportMisconfigured
+    if any(sign in str(error) for sign in _SIGNS_OF_MISCONFIGURATION):
         return TransportMisconfigured
     return MessageRejected if isinstance(error, DocumentTooLarge) else TransportError
