@@ -74,7 +74,7 @@ def test_a_worker_completes_the_fan_out_of_a_sender_that_died(rig, monkeypatch):
 def test_a_queue_name_is_never_a_path_and_stray_files_are_no_messages(rig):
     messenger = rig.open({"work": rig.queue("work") | {"options": {"queue_name": "../.."}}})
     messenger.dispatch(Probe(1))
-    waiting, _ = messenger.transport("work").folders_of("../..")
+    waiting = messenger.transport("work").folders_of("../..").waiting
     (waiting / ".DS_Store").write_text("")
 
     assert waiting.resolve().is_relative_to(rig.folder / "queues")

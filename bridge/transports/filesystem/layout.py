@@ -1,6 +1,7 @@
 """A message's file never changes. Its state is in its name, and changes by atomic renames.
 
 QUEUE/waiting/<due time>-<random>.<crashes>
+QUEUE/delayed/<folders for the due time>/<the same>
 QUEUE/claimed/<the same>~<end of the lease>~<owner>
 """
 
@@ -67,8 +68,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def make_durably(folder: Path) -> None:
+def make_durably(*folders: Path) -> None:
+    """All are made before any is synced, so that they share the journal's commit."""
+    made: list[Path] = []
+    for folder in folders:
+        _make(folder, made)
+    for parent in {folder.parent for folder in made}:
+        sync(parent)
+
+
+def _make(folder: Path, made: list[Path]) -> None:
     if not folder.is_dir():
-        make_durably(folder.parent)
+        _make(folder.parent, made)
         folder.mkdir(exist_ok=True)
-        sync(folder.parent)
+        made.append(folder)
