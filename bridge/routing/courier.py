@@ -1,6 +1,7 @@
 """Sends in the background, so that all who wait at one time share a confirmation."""
 
 import asyncio
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -8,10 +9,13 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from bridge.errors import MessageRejected
+from bridge.errors import MessageRejected, TransportError
 from bridge.forking import at_fork
 from bridge.routing.unrouted import Unroutable
+from bridge.text import describe
 from bridge.transports.base import Packet
+
+logger = logging.getLogger(__name__)
 
 CHUNK_MESSAGES = 2000
 CHUNK_BYTES = 4 * 1024 * 1024
@@ -21,7 +25,7 @@ _IDLE_SECONDS = 5
 
 class Parcel(NamedTuple):
     packet: Packet
-    #: Called in the courier's thread: with None once confirmed, or else with the error.
+    #: Called once, usually in the courier's thread: with None if confirmed, or else the error.
     report: Callable[[Exception | None], None]
 
 
@@ -35,6 +39,8 @@ class _Turn:
 
     def add(self, packets: Sequence[Packet]) -> "asyncio.Future[None]":
         confirmed = self._loop.create_future()
+        if not packets:
+            confirmed.set_result(None)
         report = partial(self._report, confirmed)
         self.parcels += [Parcel(packet, report) for packet in packets]
         return confirmed
@@ -47,7 +53,7 @@ class _Turn:
 
     def _finish(self) -> None:
         for confirmed, error in self._outcomes:
-            if error and not confirmed.done():
+            if error is not None and not confirmed.done():
                 confirmed.set_exception(error)
         for confirmed, _ in self._outcomes:
             if not confirmed.done():
@@ -88,12 +94,17 @@ class Courier:
         self.submit(*self._turns.pop(loop).parcels)
 
     def submit(self, *parcels: Parcel) -> None:
-        with self._changed:
-            self._parcels += parcels
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="courier", daemon=True)
-                self._thread.start()
-            self._changed.notify()
+        """Each is reported, whatever goes wrong."""
+        try:
+            with self._changed:
+                if self._thread is None:
+                    thread = threading.Thread(target=self._run, name="courier", daemon=True)
+                    thread.start()
+                    self._thread = thread
+                self._parcels += parcels
+                self._changed.notify()
+        except (RuntimeError, MemoryError) as error:
+            _report(parcels, _as_transport_error("Cannot start a thread to send with", error))
 
     def close(self) -> None:
         """Wait until everything submitted has been reported."""
@@ -125,25 +136,47 @@ class Courier:
         if isinstance(error, Unroutable):
             unrouted = set(error.packets)
             for parcel in chunk:
-                parcel.report(error if parcel.packet in unrouted else None)
+                _report([parcel], error if parcel.packet in unrouted else None)
         elif isinstance(error, MessageRejected) and len(chunk) > 1:
             for parcel in chunk:
                 self._deliver([parcel])
         else:
-            if error and not isinstance(error, MessageRejected):
+            if error is not None and not isinstance(error, MessageRejected):
                 # Those behind would each wait out a deadline of their own, and overtake.
                 with self._changed:
                     chunk += self._parcels
                     self._parcels.clear()
-            for parcel in chunk:
-                parcel.report(error)
+            _report(chunk, error)
 
     def _attempt(self, chunk: list[Parcel]) -> Exception | None:
+        try:
+            self._send_until_refused([parcel.packet for parcel in chunk])
+        except BaseException as error:
+            # A future cannot hold StopIteration, and the likes of SystemExit would end its loop.
+            if isinstance(error, Exception) and not isinstance(error, StopIteration):
+                return error
+            return _as_transport_error("Sending was broken off", error)
+        return None
+
+    def _send_until_refused(self, packets: list[Packet]) -> None:
         while True:
             try:
-                self._send([parcel.packet for parcel in chunk])
+                return self._send(packets)
             except Exception as error:
                 if isinstance(error, MessageRejected) or not self._should_retry(error):
-                    return error
-            else:
-                return None
+                    raise
+
+
+def _report(parcels: Sequence[Parcel], error: Exception | None) -> None:
+    for parcel in parcels:
+        try:
+            parcel.report(error)
+        except BaseException:
+            # The other parcels, and all later ones, depend on this thread.
+            logger.exception("Reporting the outcome of a send failed")
+
+
+def _as_transport_error(problem: str, cause: BaseException) -> TransportError:
+    error = TransportError(f"{problem}: {describe(cause)}")
+    error.__cause__ = cause
+    return error
