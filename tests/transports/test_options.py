@@ -53,7 +53,7 @@ def test_a_dsn_is_read_as_symfony_reads_it(dsn, options, address, exchange, queu
         ("amqps://h", {"cacert": "/no/such.pem"}, "no file /no/such.pem"),
         ("redis://h", {"stream_max_entries": 100}, "delete unread messages"),
         ("redis://h?cluster=1", {}, "'cluster' is not supported"),
-        ("redis://h/0", {}, "dbindex=N"),
+        ("redis://h/0/jobs", {}, "dbindex=N"),
         ("redis://a,b", {}, "sentinel_master"),
         ("redis://h", {"keep_handled": "1d"}, "needs an SQL transport"),
         ("redis://h", {"exchange": {"type": "headers"}}, "needs RabbitMQ"),

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -6,7 +7,9 @@ from bridge.errors import TransportMisconfigured
 from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
-from tests.support.apps import failures, on
+from bridge.transports.redis import receiver as redis_receiver
+from bridge.worker.failures import Selection
+from tests.support.apps import failures, on, stored
 from tests.support.servers import Redis, Sentinel
 
 
@@ -102,3 +105,88 @@ def test_a_full_server_can_still_be_drained(rig, own_server):
     server.connect().config_set("maxmemory", server.connect().info()["used_memory"] - 1_000_000)
 
     assert rig.open(transports).consume(limit=101) == 101
+
+
+def test_a_parked_message_can_be_counted_and_removed_on_a_full_server(rig, own_server):
+    server = own_server(Redis())
+    messenger = rig.open({"work": rig.queue("work") | {"dsn": server.dsn}})
+    messenger.dispatch(Probe(1, failures=9))
+    messenger.consume(until_empty=True)
+    server.connect().config_set("maxmemory", 1)
+
+    assert messenger.transport("work").count(rig.name("work.error")).ready == 1
+    [(_, problem)] = messenger.failures.remove(Selection())
+
+    assert problem is None
+    assert failures(messenger) == []
+
+
+@on("redis", "valkey")
+def test_a_worker_that_was_long_silent_keeps_what_it_reclaims(rig, monkeypatch):
+    monkeypatch.setattr(redis_receiver, "_FORGOTTEN_AFTER_MS", 0)
+    # The server goes through consumers by name, and the dead one must come first.
+    names = iter(["bridge-1-a", "bridge-30000-z"])
+    monkeypatch.setattr(redis_receiver, "consumer_name", lambda lease: next(names))
+    messenger = rig.open({"work": rig.queue("work")})
+    dead, silent = (rig.receiver(messenger, "work", "work") for _ in range(2))
+    messenger.dispatch(Probe(1))
+    take(dead, 1)
+    client = messenger.transport("work").client
+    client.xgroup_createconsumer(rig.name("work"), "symfony", "bridge-30000-z")
+    wait_until(lambda: client.xinfo_consumers(rig.name("work"), "symfony")[1]["idle"] > 1)
+
+    reclaimed = take(silent, 1)
+
+    assert silent.renew(reclaimed) == []
+
+
+@on("redis")
+def test_entries_that_lost_their_consumer_are_reported_with_a_command_that_works(rig, caplog):
+    messenger = rig.open({"work": rig.queue("work")})
+    client, stream = messenger.transport("work").client, rig.name("work")
+    messenger.dispatch(Probe(1))
+    take(rig.receiver(messenger, "work", "work"), 1)
+    messenger.consume(until_empty=True)
+    assert not caplog.messages
+    [consumer] = [row for row in client.xinfo_consumers(stream, "symfony") if row["pending"]]
+    client.xgroup_delconsumer(stream, "symfony", consumer["name"])
+
+    messenger.consume(until_empty=True)
+    [warning] = caplog.messages
+    client.execute_command(*warning.split("`")[1].split())
+
+    assert messenger.consume(until_empty=True) == 1
+
+
+@on("redis")
+def test_more_than_a_hundred_queues_can_wait_at_once(rig):
+    queues = {f"q{number}": ["#"] for number in range(120)}
+    messenger = rig.open({"work": rig.exchange(queues)})
+    messenger.setup_transports()
+    client = messenger.transport("work").client
+    receivers = [rig.receiver(messenger, "work", queue) for queue in queues]
+
+    with ThreadPoolExecutor(120) as threads:
+        waits = [threads.submit(receiver.receive, 1, 20) for receiver in receivers]
+        wait_until(lambda: client.info("clients")["blocked_clients"] >= 120, 15)
+        messenger.dispatch(Probe(1))
+
+    assert [len(wait.result()) for wait in waits] == [1] * 120
+
+
+@on("redis")
+@pytest.mark.parametrize("deleted", ["events__bindings", "events__bindings_version"])
+def test_a_sender_notices_changed_bindings_whichever_key_is_deleted(rig, deleted):
+    rig.open({"in": rig.exchange({"a": ["#"]})}).setup_transports()
+    sender = rig.open({"out": rig.exchange({})})
+    client = sender.transport("out").client
+    client.delete(rig.name("events__bindings_version"))
+    sender.dispatch(Probe(1))
+
+    client.delete(rig.name("events__bindings"))
+    if deleted.endswith("version"):
+        rig.open({"in": rig.exchange({"b": ["#"]})}).setup_transports()
+        client.delete(rig.name(deleted))
+    sender.dispatch(Probe(2))
+
+    assert len(stored(sender, "out", rig.name("a"))) == 1

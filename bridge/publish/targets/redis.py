@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,8 @@ from bridge.publish.targets.base import Params, Target, Written
 from bridge.transports.drivers import Translating
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import RedisOptions
-from bridge.transports.redis.connecting import connect, is_socket_file, leave_if_demoted
+from bridge.transports.redis.connecting import connect, leave_if_demoted
+from bridge.transports.redis.urls import database_in_path, is_socket_file, options_in
 
 # KEYS: the versions, then the documents. ARGV: the epoch, then version and JSON of each document.
 # Returns the positions of the superseded ones.
@@ -39,12 +39,10 @@ return superseded
 
 class RedisTarget(Target):
     def __init__(self, dsn: Dsn, root: Path) -> None:
-        query = {"send_timeout": 10, **dsn.query}
-        if dsn.segments and not is_socket_file(dsn):
-            if not dsn.path.strip("/").isdigit():
-                raise ConfigError("The path of a Redis target is its database number, as in /0.")
-            query["dbindex"], dsn = dsn.segments[0], replace(dsn, path="")
-        client, self.address = connect(dsn, RedisOptions.parse(query), root)
+        if dsn.segments and not (is_socket_file(dsn) or database_in_path(dsn)):
+            raise ConfigError("The path of a Redis target is its database number, as in /0.")
+        options = RedisOptions.parse({"send_timeout": 10, **options_in(dsn)})
+        client, self.address = connect(dsn, options, root)
         self._client: Any = client
         self._write = client.register_script(_WRITE)
         self._translating = Translating(self.address, (RedisError, OSError), self._classify)

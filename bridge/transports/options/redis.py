@@ -15,11 +15,15 @@ class RedisTlsOptions(Section):
     verify_peer: bool = True
     verify_peer_name: bool = True
 
+    refused: ClassVar = {"allow_self_signed": "name the server's certificate as `cafile`"}
+
 
 class RedisOptions(Options):
     host: Any = None
     port: int | None = None
     auth: OneOrMany[str] = Field(default_factory=list, max_length=2)
+    #: Off, a server may evict messages, and a send waits for no replica.
+    durable: bool = True
     dbindex: NonNegativeInt = 0
     stream: Name | None = None
     group: Name = "symfony"

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import hiredis
 from redis import ConnectionError, Redis, Sentinel
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -12,29 +11,18 @@ from redis.retry import Retry
 from bridge.errors import ConfigError
 from bridge.transports.dsn import Dsn, join_host, parse_host
 from bridge.transports.options import RedisOptions
+from bridge.transports.redis.urls import is_socket_file
 
 # An idle worker's read blocks for up to a quarter of a second.
 _SHORTEST_READ_TIMEOUT = 1
 _SENTINEL_TIMEOUT = 2
+# Each queue's reader blocks on a connection of its own, so the number of queues is the bound.
+_NO_CONNECTION_LIMIT = 2**31
 
 
-class Line:
-    """One connection with the client's settings, outside the client's pool."""
-
-    def __init__(self, client: Redis) -> None:
-        pool: Any = client.connection_pool
-        self._connection = pool.connection_class(**pool.connection_kwargs)
-        self._connection.connect()  # Only this way of connecting asks the sentinels.
-
-    def call(self, command: tuple[Any, ...]) -> Any:
-        self._connection.send_packed_command([hiredis.pack_command(command)])
-        return self._connection.read_response()
-
-    def close(self) -> None:
-        self._connection.disconnect()
-
-
-def connect(dsn: Dsn, options: RedisOptions, root: Path) -> tuple[Redis, str]:
+def connect(
+    dsn: Dsn, options: RedisOptions, root: Path, *, peer_is_symfony: bool = False
+) -> tuple[Redis, str]:
     """A client that connects on first use, and its address."""
     shared: dict[str, Any] = {
         "protocol": 2,
@@ -44,7 +32,10 @@ def connect(dsn: Dsn, options: RedisOptions, root: Path) -> tuple[Redis, str]:
         "retry": Retry(NoBackoff(), 1, (ConnectionError,)),
         **_tls(dsn, options, root),
     }
-    settings = {**shared, **_credentials(dsn, options), "db": options.dbindex}
+    login = _login_in(dsn, peer_is_symfony)
+    credentials = dict(zip(("password", "username"), reversed(login or options.auth), strict=False))
+    settings: dict[str, Any] = {**shared, **credentials, "db": options.dbindex}
+    settings["max_connections"] = _NO_CONNECTION_LIMIT
     database = f"?dbindex={options.dbindex}" if options.dbindex else ""
     if is_socket_file(dsn):
         return Redis(unix_socket_path=unquote(dsn.path), **settings), f"{dsn!r}{database}"
@@ -57,7 +48,9 @@ def connect(dsn: Dsn, options: RedisOptions, root: Path) -> tuple[Redis, str]:
     address = f"{dsn.scheme}://{','.join(join_host(*host) for host in hosts)}"
     if primary:
         quick = dict.fromkeys(["socket_timeout", "socket_connect_timeout"], _SENTINEL_TIMEOUT)
-        asking = shared | quick | {"password": options.sentinel_auth}
+        # As in Symfony, `auth` is for the sentinels if the primary's login is before the @.
+        spare_password = options.auth[-1] if login and options.auth else None
+        asking = shared | quick | {"password": options.sentinel_auth or spare_password}
         sentinel: Any = Sentinel(hosts, sentinel_kwargs=asking, **settings)
         return sentinel.master_for(primary), f"{address}/{primary}{database}"
     if len(hosts) > 1:
@@ -71,14 +64,12 @@ def leave_if_demoted(client: Redis, error: BaseException) -> None:
         client.connection_pool.disconnect(inuse_connections=False)
 
 
-def is_socket_file(dsn: Dsn) -> bool:
-    return not dsn.hosts and len(dsn.path) > 1 and "host" not in dsn.query
-
-
-def _credentials(dsn: Dsn, options: RedisOptions) -> dict[str, str | None]:
-    # As in Symfony, a lone word before the @ is the password.
-    given = [part for part in (dsn.user, dsn.password) if part] or options.auth
-    return dict(zip(("password", "username"), reversed(given), strict=False))
+def _login_in(dsn: Dsn, peer_is_symfony: bool) -> list[str]:
+    """A password, or a user and a password. As in Symfony, a lone word is the password."""
+    # `word:@` is a user without a password to other clients, and the password to Symfony.
+    if dsn.user and dsn.password == "" and not peer_is_symfony:
+        return [dsn.user, ""]
+    return [part for part in (dsn.user, dsn.password) if part]
 
 
 def _tls(dsn: Dsn, options: RedisOptions, root: Path) -> dict[str, Any]:
@@ -89,7 +80,15 @@ def _tls(dsn: Dsn, options: RedisOptions, root: Path) -> dict[str, Any]:
         "ssl": True,
         "ssl_cert_reqs": "required" if tls.verify_peer else "none",
         "ssl_check_hostname": tls.verify_peer and tls.verify_peer_name,
-        "ssl_ca_certs": tls.cafile and str(root / tls.cafile),
-        "ssl_certfile": tls.local_cert and str(root / tls.local_cert),
-        "ssl_keyfile": tls.local_pk and str(root / tls.local_pk),
+        "ssl_ca_certs": _tls_file(root, tls.cafile),
+        "ssl_certfile": _tls_file(root, tls.local_cert),
+        "ssl_keyfile": _tls_file(root, tls.local_pk),
     }
+
+
+def _tls_file(root: Path, name: str | None) -> str | None:
+    if not name:
+        return None
+    if not (root / name).is_file():
+        raise ConfigError(f"There is no file {root / name}. Correct its path in the TLS options.")
+    return str(root / name)

@@ -1,5 +1,6 @@
 """Consumes one stream as a member of its group."""
 
+import logging
 import time
 from collections.abc import Sequence
 from math import ceil
@@ -15,6 +16,8 @@ from bridge.transports.storing import PollingReceiver
 
 if TYPE_CHECKING:
     from bridge.transports.redis.transport import RedisTransport
+
+logger = logging.getLogger(__name__)
 
 #: On a stream with several groups, names the one group that a retry or replay is for.
 ONLY_FOR = "X-Bridge-Redis-Group"
@@ -38,8 +41,12 @@ class RedisReceiver(PollingReceiver):
         self._settle_script = transport.client.register_script(scripts.SETTLE)
         self._reclaim_at = 0.0
         self._has_other_groups = False
+        self._has_looked_for_stranded = not transport.options.delete_after_ack
 
     def _claim(self, limit: int, timeout: float) -> list[Delivery]:
+        self._transport.writer.check_server()
+        if not self._has_looked_for_stranded:
+            self._report_stranded_entries()
         with self._transport.translating:
             while True:
                 deliveries = self._reclaim(limit, timeout)
@@ -56,6 +63,17 @@ class RedisReceiver(PollingReceiver):
 
     def _wait(self, timeout: float) -> None:
         """The read itself has waited."""
+
+    def _report_stranded_entries(self) -> None:
+        """They look just like those kept by `delete_after_ack: false`, so only a person knows."""
+        if self._transport.run_on(self.queue, scripts.HAS_STRANDED_ENTRIES, [self._group]):
+            logger.warning(
+                "The stream %(queue)s has entries that were read, but that no worker holds. Unless "
+                "delete_after_ack was once off, they were never handled. To deliver them, stop the "
+                "workers and run `XGROUP SETID %(queue)s %(group)s 0`.",
+                {"queue": self.queue, "group": self._group},
+            )
+        self._has_looked_for_stranded = True
 
     def _reclaim(self, limit: int, timeout: float) -> list[Delivery]:
         if timeout and time.monotonic() < self._reclaim_at:

@@ -212,3 +212,31 @@ for i = 1, #ARGV, 2 do
     end
 end
 """
+
+# ARGV: an id, and a limit. Returns the stream's length, and how many entries go up to that id.
+COUNT = """
+local read = redis.call('XRANGE', KEYS[1], '-', ARGV[1], 'COUNT', ARGV[2])
+return {redis.call('XLEN', KEYS[1]), #read}
+"""
+
+# ARGV: a name. Returns whether database 0 has a stream of that name, as far as we may look.
+HAS_STREAM_IN_DATABASE_0 = """
+if redis.pcall('SELECT', 0).err then return false end
+return redis.pcall('TYPE', ARGV[1]).ok == 'stream'
+"""
+
+# ARGV: group. Returns whether the stream has entries that were read, and that nobody holds or
+# has deleted. With other groups or other programs' consumers that is normal, and not looked for.
+HAS_STRANDED_ENTRIES = f"""{_HELPERS}
+local groups = redis.call('XINFO', 'GROUPS', stream)
+local consumers = redis.call('XINFO', 'CONSUMERS', stream, ARGV[1])
+if #groups > 1 then return false end
+for _, flat in ipairs(consumers) do
+    if not lease_of(as_table(flat).name) then return false end
+end
+local last_read = as_table(groups[1])['last-delivered-id']
+for _, entry in ipairs(redis.call('XRANGE', stream, '-', last_read, 'COUNT', 10)) do
+    if not redis.call('XPENDING', stream, ARGV[1], entry[1], entry[1], 1)[1] then return true end
+end
+return false
+"""

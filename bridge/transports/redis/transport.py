@@ -1,24 +1,25 @@
 """Sending to, counting and listing Redis streams."""
 
-import json
 import secrets
-import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from redis import AuthenticationError, RedisError, ResponseError
-from redis.exceptions import NoPermissionError
+from redis import RedisError, ResponseError
 
 from bridge.errors import ConfigError, TransportError, TransportMisconfigured
 from bridge.routing.topics import Binding
 from bridge.transports.base import Counts, Delivery, Receiver, TransportContext
-from bridge.transports.drivers import Pool, Translating
+from bridge.transports.drivers import Translating
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import RedisOptions
 from bridge.transports.redis import scripts
-from bridge.transports.redis.connecting import Line, connect, is_socket_file, leave_if_demoted
+from bridge.transports.redis.bindings import BindingSet
+from bridge.transports.redis.connecting import connect, leave_if_demoted
 from bridge.transports.redis.layout import as_php_string, keys_of, lease_of, position, read_entry
 from bridge.transports.redis.receiver import RedisReceiver
+from bridge.transports.redis.refusals import is_refusal
+from bridge.transports.redis.urls import database_in_path, is_socket_file, options_in
+from bridge.transports.redis.writer import Writer
 from bridge.transports.storing import ListingTransport, Placement
 from bridge.transports.topology import Topology
 from bridge.transports.wrapping import unwrap, wrap
@@ -28,15 +29,12 @@ _PAGE = 200
 
 class RedisTransport(ListingTransport):
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
-        path = [] if is_socket_file(dsn) else dsn.segments
-        if len(path) > 3 or (path and path[0].isdigit()):
-            raise ConfigError(
-                "As in Symfony, the path of a Redis DSN is /STREAM/GROUP/CONSUMER. "
-                "For a database number, write ?dbindex=N."
-            )
-        from_path = dict(zip(("stream", "group", "consumer"), path, strict=False))
-        self.options = RedisOptions.combine(options, dsn.query, from_path, block=options)
-        client, address = connect(dsn, self.options, context.root)
+        from_path = _names_in_path(dsn, context.peer_is_symfony)
+        self.options = RedisOptions.combine(options, options_in(dsn), from_path, block=options)
+        self._database_in_path = database_in_path(dsn)
+        client, address = connect(
+            dsn, self.options, context.root, peer_is_symfony=context.peer_is_symfony
+        )
         super().__init__(address, Topology.of(self.options, self.options.stream or "messages"))
         self.client: Any = client
         # Entries are read as the server sends them, which is the same in every redis-py.
@@ -44,9 +42,10 @@ class RedisTransport(ListingTransport):
             client.set_response_callback(command, lambda reply, **_: reply)
         self.translating = Translating(address, (RedisError, OSError), self._classify)
         self.foreign_lease_ms = round(self.options.redeliver_timeout * 1000)
-        self._lines: Pool[Line] = Pool()
-        self._bindings_key = f"{self.topology.exchange}__bindings"
-        self._version_key = f"{self._bindings_key}_version"
+        marker = f"{self.topology.exchange or min(self.topology.queues)}__replicated"
+        reported = context.shared.setdefault(("reported", address), set())
+        self.writer = Writer(client, address, self.options, self.translating, marker, reported)
+        self._bindings = BindingSet(self.writer, self.topology.exchange)
         #: The name and the end of each reservation that we hold.
         self._reservations: dict[Delivery, tuple[bytes, bytes]] = {}
 
@@ -70,14 +69,21 @@ class RedisTransport(ListingTransport):
             ids = [*self._claims(queue, "-", "+", min(group["pending"], 1))]
             ids += [entry_id.decode() for entry_id, _ in unread]
             delayed = self.client.zrange(keys_of(queue).delayed, 0, 0, withscores=True)
-        times = [now, *(position(it)[0] for it in ids), *(due_at for _, due_at in delayed)]
+        times = [now, *(position(found)[0] for found in ids), *(due_at for _, due_at in delayed)]
         return float(now - min(times)) / 1000
 
+    def run_on(self, queue: str, script: str, arguments: Sequence[object]) -> Any:
+        keys = keys_of(queue)
+        with self.translating:
+            return self.client.eval(script, len(keys), *keys, *arguments)
+
     def close(self) -> None:
-        self._lines.close()
+        self.writer.close()
         self.client.connection_pool.disconnect()
 
     def _create(self) -> None:
+        self.writer.check_server()
+        self._require_one_reading_of_path()
         with self.translating:
             for queue in self.topology.queues:
                 # A server that is full refuses the command even for a group that it has.
@@ -88,6 +94,14 @@ class RedisTransport(ListingTransport):
                 except ResponseError as error:
                     if "BUSYGROUP" not in str(error):
                         raise
+
+    def _require_one_reading_of_path(self) -> None:
+        """Symfony takes /0 for a stream's name. If it shares the DSN, we would never meet."""
+        number = self._database_in_path
+        if number and self.writer.call(("EVAL", scripts.HAS_STREAM_IN_DATABASE_0, 0, number))[0]:
+            raise TransportMisconfigured(
+                f"{self.address} has a stream named '{number}'. {_two_readings(number)}"
+            )
 
     def _store(self, placements: Sequence[Placement]) -> None:
         groups: dict[tuple[str, int], list[bytes]] = {}
@@ -103,32 +117,19 @@ class RedisTransport(ListingTransport):
         for (queue, delay), entries in groups.items():
             keys.append(keys_of(queue).delayed if delay else queue)
             arguments += (delay, len(entries), *entries)
-        self._call("EVAL", scripts.STORE, len(keys), *keys, *arguments)
-
-    def _call(self, *command: object) -> Any:
-        """For what every send needs. The client's own way takes longer than the round trip."""
-        deadline = time.monotonic() + self.options.send_timeout
-        with self.translating:
-            return self._lines.use(lambda it: it.call(command), lambda: Line(self.client), deadline)
+        self.writer.write(scripts.STORE, keys, arguments)
 
     def _bindings_version(self) -> object:
-        return self._call("GET", self._version_key)
+        return self._bindings.version()
 
     def _read_bindings(self) -> list[Binding]:
-        members = self._call("SMEMBERS", self._bindings_key)
-        return [(queue, key) for queue, key in json.loads(b"[%b]" % b",".join(members))]
+        return self._bindings.read()
 
     def _bind(self, bindings: Collection[Binding]) -> None:
-        if set(bindings).difference(self._read_bindings()):
-            self._change_bindings("SADD", bindings)
+        self._bindings.add(bindings)
 
     def _unbind(self, bindings: Collection[Binding]) -> None:
-        self._change_bindings("SREM", bindings)
-
-    def _change_bindings(self, command: str, bindings: Collection[Binding]) -> None:
-        with self.translating, self.client.pipeline() as pipeline:
-            pipeline.execute_command(command, self._bindings_key, *map(json.dumps, bindings))
-            pipeline.set(self._version_key, secrets.token_hex(8)).execute()
+        self._bindings.remove(bindings)
 
     def _list(self, queue: str) -> Iterator[Delivery]:
         with self.translating:
@@ -146,13 +147,14 @@ class RedisTransport(ListingTransport):
                 yield delivery
 
     def _remove(self, deliveries: Sequence[Delivery]) -> None:
-        with self.translating, self.client.pipeline() as pipeline:
+        # No MULTI, which a full server refuses.
+        with self.translating, self.client.pipeline(transaction=False) as pipeline:
             for queue in {delivery.queue for delivery in deliveries}:
                 receipts = [delivery.receipt for delivery in deliveries if delivery.queue == queue]
                 if members := [receipt for receipt in receipts if isinstance(receipt, bytes)]:
                     pipeline.zrem(keys_of(queue).delayed, *members)
                 if ids := [receipt for receipt in receipts if isinstance(receipt, str)]:
-                    pipeline.xack(queue, self.options.group, *ids).xdel(queue, *ids)
+                    pipeline.xdel(queue, *ids).xack(queue, self.options.group, *ids)
             pipeline.execute()
 
     def _reserve(self, deliveries: Sequence[Delivery], seconds: float) -> Sequence[Delivery]:
@@ -160,7 +162,7 @@ class RedisTransport(ListingTransport):
             return []
         arguments = [self.options.group, self.foreign_lease_ms, round(seconds * 1000)]
         arguments += [delivery.receipt for delivery in deliveries]
-        ends_at, won = self._run_on(deliveries[0].queue, scripts.RESERVE, arguments)
+        ends_at, won = self.run_on(deliveries[0].queue, scripts.RESERVE, arguments)
         ours = {deliveries[index]: (name, ends_at) for index, name in won}
         self._reservations |= ours
         return list(ours)
@@ -169,12 +171,7 @@ class RedisTransport(ListingTransport):
         arguments: list[bytes] = []
         for delivery in deliveries:
             arguments += self._reservations.pop(delivery)
-        self._run_on(deliveries[0].queue, scripts.UNRESERVE, arguments)
-
-    def _run_on(self, queue: str, script: str, arguments: Sequence[object]) -> Any:
-        keys = keys_of(queue)
-        with self.translating:
-            return self.client.eval(script, len(keys), *keys, *arguments)
+        self.run_on(deliveries[0].queue, scripts.UNRESERVE, arguments)
 
     def _pages(self, queue: str, start: str) -> Iterator[list[Any]]:
         newest = self.client.xrevrange(queue, count=1)
@@ -185,10 +182,9 @@ class RedisTransport(ListingTransport):
     def _unread(self, queue: str, group: dict[str, Any]) -> int:
         """Read entries are usually deleted, so it is quickest to count those that remain."""
         last_read, few = group["last-delivered-id"].decode(), group["pending"] + _PAGE
-        with self.client.pipeline() as pipeline:
-            total, read = pipeline.xlen(queue).xrange(queue, "-", last_read, few).execute()
-        if len(read) < few:
-            return int(total) - len(read)
+        total, read = self.run_on(queue, scripts.COUNT, [last_read, few])
+        if read < few:
+            return int(total - read)
         return sum(map(len, self._pages(queue, f"({last_read}")))
 
     def _claims(self, queue: str, first: Any, last: Any, most: int) -> dict[str, bool]:
@@ -213,7 +209,24 @@ class RedisTransport(ListingTransport):
 
     def _classify(self, error: BaseException) -> type[TransportError]:
         leave_if_demoted(self.client, error)
-        is_refusal = isinstance(error, AuthenticationError | NoPermissionError)
-        signs = ("NOGROUP", "no such key", "WRONGTYPE", "CERTIFICATE_VERIFY_FAILED")
-        is_misconfigured = is_refusal or any(sign in str(error) for sign in signs)
-        return TransportMisconfigured if is_misconfigured else TransportError
+        return TransportMisconfigured if is_refusal(error) else TransportError
+
+
+def _names_in_path(dsn: Dsn, peer_is_symfony: bool) -> dict[str, str]:
+    number = database_in_path(dsn)
+    if number and peer_is_symfony:
+        raise ConfigError(_two_readings(number))
+    path = [] if number or is_socket_file(dsn) else dsn.segments
+    if len(path) > 3 or (path and path[0].isdigit()):
+        raise ConfigError(
+            "As in Symfony, the path of a Redis DSN is /STREAM/GROUP/CONSUMER. "
+            "For a database number beside those, write ?dbindex=N."
+        )
+    return dict(zip(("stream", "group", "consumer"), path, strict=False))
+
+
+def _two_readings(number: str) -> str:
+    return (
+        f"The path /{number} is a stream's name to Symfony, and a database number to other "
+        f"clients. Replace it with ?stream={number} or ?dbindex={number}, on both sides."
+    )
