@@ -39,7 +39,8 @@ def driver_url(dsn: Dsn, settings: Mapping[str, Any]) -> str:
             raise ConfigError(f"MongoDB's driver does not take the option '{name}' so.") from None
     login = ":".join(quote_plus(part) for part in (dsn.user, dsn.password) if part is not None)
     authority = f"{login}@{server_of(dsn)}" if login else server_of(dsn)
-    query = f"?{urlencode(settings)}" if settings else ""
+    # The driver splits lists such as `a:1,b:2` before it decodes them.
+    query = f"?{urlencode(settings, safe=':,')}" if settings else ""
     return f"{dsn.scheme}://{authority}{dsn.path or '/'}{query}"
 
 

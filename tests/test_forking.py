@@ -1,0 +1,46 @@
+import multiprocessing
+import subprocess
+import sys
+
+from bridge.testing.probe import Probe
+from tests.support.apps import on
+
+HOOKS = """
+import os
+from bridge.forking import at_fork
+
+class Owner:
+    def fail(self): raise ValueError
+    def before(self): os.write(1, b"before ")
+    def parent(self): os.write(1, b"parent ")
+    def child(self): os.write(1, b"child ")
+
+kept = Owner()
+at_fork("before", Owner().before)
+at_fork("before", kept.before)
+at_fork("after_in_parent", kept.parent)
+at_fork("after_in_child", kept.fail)
+at_fork("after_in_child", kept.child)
+if os.fork() == 0:
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_each_moment_calls_the_living_objects_even_if_one_of_them_raises():
+    output = subprocess.run([sys.executable, "-c", HOOKS], capture_output=True, text=True).stdout
+
+    assert sorted(output.split()) == ["before", "child", "parent"]
+
+
+@on("filesystem", "mongodb")
+def test_a_child_can_send_though_its_parent_was_reading_the_clock(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+    child = multiprocessing.get_context("fork").Process(target=messenger.dispatch, args=[Probe(1)])
+    rig.callback(child.kill)
+
+    with messenger.transport("work").clock._lock:
+        child.start()
+    child.join(20)
+
+    assert child.exitcode == 0
