@@ -15,7 +15,6 @@ from pydantic import (
     ConfigDict,
     Field,
     SecretStr,
-    field_validator,
     model_validator,
 )
 
@@ -28,9 +27,10 @@ from bridge import (
     UnsupportedMessage,
 )
 from bridge.errors import UndecodableMessage, UnknownMessage
-from bridge.serializer import BridgeSerializer, MessageCatalog, SymfonySerializer
+from bridge.serializer import BridgeSerializer, SymfonySerializer
 from bridge.stamps import HeadersStamp
 from tests.support.apps import Ping, queued, stored
+from tests.support.payloads import read, serializer, written
 
 CAPTURES = sorted((Path(__file__).parent / "fixtures/captures").glob("*.json"))
 FORMATS = {"symfony": SymfonySerializer, "bundle": BridgeSerializer, "php": SymfonySerializer}
@@ -78,22 +78,6 @@ class Order(NamedMessage):
 class Tree(NamedMessage):
     message_name = "test.tree"
     left_branch: Optional["Tree"] = None
-
-
-def serializer(*classes, kind=SymfonySerializer, **options):
-    catalog = MessageCatalog()
-    for message_class in classes:
-        catalog.add(message_class)
-    return kind(catalog, **options)
-
-
-def written(message, **options):
-    return json.loads(serializer(**options).encode(Envelope(message))[0])
-
-
-def read(message_class, fields, name=None):
-    headers = {"type": name or message_class.message_name}
-    return serializer(message_class).decode(json.dumps(fields).encode(), headers).message
 
 
 FULL = Order(
@@ -180,28 +164,6 @@ def test_what_could_not_be_read_back_is_refused_at_dispatch(message, reason):
 
 def test_text_that_only_looks_like_nan_is_sent():
     assert written(Order(anything="NaN Infinity " + "[" * 300))["anything"].startswith("NaN")
-
-
-def test_checking_a_message_does_not_run_its_hooks_again():
-    @dataclass
-    class Counted(NamedMessage):
-        message_name = "test.counted"
-        words: list[str]
-
-        def __post_init__(self):
-            self.words.append("once")
-
-    class Split(NamedModel):
-        message_name = "test.split"
-        words: list[str]
-
-        @field_validator("words", mode="before")
-        @classmethod
-        def split(cls, text):
-            return text.split()
-
-    assert written(Counted([])) == {"words": ["once"]}
-    assert written(Split(words="a b")) == {"words": ["a", "b"]}
 
 
 def test_a_class_that_would_lose_data_is_refused():

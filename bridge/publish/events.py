@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict
+from pydantic_core import to_jsonable_python
 
 from bridge.errors import UnsupportedMessage
 from bridge.messages import NamedMessage, NamedModel
@@ -47,7 +48,9 @@ def entity_event_class(table: str, action: str) -> type[EntityEvent]:
 
 def entity_event(table: str, action: str, id: Any = None, **fields: Any) -> EntityEvent:
     """An event to dispatch by hand, as if a trigger had raised it."""
-    return entity_event_class(table, action)(id, **fields)
+    # A trigger writes JSON, in which a key such as a UUID is a string.
+    values = to_jsonable_python({"id": id, **fields}, bytes_mode="base64")
+    return entity_event_class(table, action)(**values)
 
 
 class ForeignEvent(NamedModel):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from bridge.errors import ConfigError, UnknownMessage
-from bridge.messages import NamedMessage, NamedModel, name_of
+from bridge.messages import NamedMessage, NamedModel, generic_origin, has_own_name, name_of
 from bridge.text import printable, qualified_name, shorten
 
 
@@ -14,7 +14,7 @@ class MessageCatalog:
 
     def add(self, message_class: type[NamedMessage], *other_names: str) -> None:
         """Map the class's name, and the aliases and PHP class that it declares itself."""
-        own = vars(message_class)
+        own = vars(generic_origin(message_class))
         aliases = own.get("message_aliases", ())
         names = [name_of(message_class), *other_names]
         names += [aliases] if isinstance(aliases, str) else aliases
@@ -32,11 +32,12 @@ class MessageCatalog:
         """Map a class if it has a name, and each subclass that has a name of its own."""
         if base in (NamedMessage, NamedModel):
             return
-        if hasattr(base, "message_name"):
+        named = [member for member in descendants(base) if "message_name" in vars(member)]
+        # A class that inherits its name is refused, unless it only groups classes that have one.
+        if has_own_name(base) or (hasattr(base, "message_name") and not named):
             self.add(base)
-        for member in descendants(base):
-            if "message_name" in vars(member):
-                self.add(member)
+        for member in named:
+            self.add(member)
 
     def matching(self, pattern: str) -> list[type[NamedMessage]]:
         """The classes that have a name which a pattern with `*` matches."""

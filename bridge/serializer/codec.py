@@ -1,178 +1,157 @@
 """Turns the fields of one message class into JSON, and back."""
 
 import logging
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import is_dataclass
-from functools import cached_property
+from collections.abc import Iterable
 from typing import Any
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
-from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
-from pydantic_core import SchemaSerializer, SchemaValidator, from_json, to_json
+from pydantic import ValidationError
+from pydantic.json_schema import JsonSchemaMode
+from pydantic_core import from_json
 
-from bridge.errors import InvalidMessage, UndecodableMessage, UnsupportedMessage
+from bridge.errors import InvalidMessage, UndecodableMessage
 from bridge.messages import NamedMessage, name_of
 from bridge.serializer.catalog import php_class_of
-from bridge.serializer.schemas import accepting_php_arrays, for_checking, for_wire
+from bridge.serializer.comparing import difference, shown, shown_with_type
+from bridge.serializer.schemas import WireName
+from bridge.serializer.upgrades import Upgrade
 from bridge.text import describe, printable, shorten
 
 logger = logging.getLogger(__name__)
 
-# A little under the JSON reader's limit, which is the one that decides.
+UNREADABLE_ADVICE = (
+    "Keys and the values of enums must be strings or ints, and validators and upgrade must accept "
+    "what the class itself writes"
+)
+
+# A little under the JSON reader's limits, which are the ones that decide.
 _SAFE_NESTING = 190
-_UNKNOWN_FIELD = ("unexpected_keyword_argument", "extra_forbidden")
+_SAFE_DIGITS = 4200
+# Of every hundredth byte, a number that is too long gives this many digits in a row.
+_SAMPLED_LONG_NUMBER = re.compile(rb"\d{%d}" % (_SAFE_DIGITS // 100))
 # The PHP bundle's serializer writes the getter of the name as if it were a field.
 _BUNDLE_FIELD = "messageName"
 
 
 class Codec(ABC):
-    def __init__(self, message_class: type[NamedMessage], wire_name: Callable[[str], str]) -> None:
+    def __init__(self, message_class: type[NamedMessage], wire_name: WireName) -> None:
         self.message_class = message_class
         self.name = name_of(message_class)
         self.php_class = php_class_of(message_class)
+        #: The codec that reads what this one writes. For `Box[int]` it may be that of `Box`.
+        self.receiver = self
         self._wire_name = wire_name
         self._upgrade = getattr(message_class, "upgrade", None)
         self._reported_unknown_fields = False
 
     def dump(self, message: NamedMessage) -> bytes:
+        """Raises `InvalidMessage` unless the message would arrive equal, and of the same types."""
         try:
-            payload = self._dump(message)
-            if _may_be_unreadable(payload):
-                _require_readable(payload)
+            is_read_as_written = self._upgrade is None and self.receiver is self
+            if is_read_as_written and self._is_plain(message):
+                return self._write_readable(message)
+            return self._write_and_read_back(message)
         except (ValueError, TypeError, RecursionError) as error:
-            raise InvalidMessage(f"{self.name} cannot be sent: {_explain(error)}") from error
-        return payload
+            reason = explain(error, names_types=True)
+            raise InvalidMessage(f"{self.name} cannot be sent: {reason}") from error
 
     def load(self, payload: bytes | str) -> NamedMessage:
         try:
-            if callable(self._upgrade):
-                payload = to_json(self._upgrade(parse_fields(payload)))
-            return self._load(payload)
+            return self._upgrade_and_read(payload.encode() if isinstance(payload, str) else payload)
         except Exception as error:  # Upgrades and validators are users' code, and raise anything.
-            raise UndecodableMessage(f"{self.name} cannot be read: {_explain(error)}") from error
+            raise UndecodableMessage(f"{self.name} cannot be read: {explain(error)}") from error
 
-    def _report_unknown(self, fields: Iterable[str]) -> None:
+    def _upgrade_and_read(self, payload: bytes) -> NamedMessage:
+        if callable(self._upgrade):
+            payload = Upgrade(self._wire_name).run(self._upgrade, payload)
+        return self._read(payload)
+
+    def _write_readable(self, message: NamedMessage) -> bytes:
+        payload = self._write(message)
+        if _may_be_unreadable(payload):
+            _require_readable(payload)
+        return payload
+
+    def _write_and_read_back(self, message: NamedMessage) -> bytes:
+        try:
+            payload = self._write_readable(message)
+            received = self._read_back(payload)
+        except Exception:
+            self._as_declared(message)  # If a field has the wrong type, that is the better reason.
+            raise
+        if difference(message, received) is None:
+            return payload
+        if found := difference(self._as_declared(message), received):
+            place = f"{_path(found.path)}: " if found.path else ""
+            raise ValueError(printable(f"{place}{found.change()}. {found.advice()}."))
+        # It holds a stand-in, such as 0 for a Decimal. Other services expect the declared type.
+        return self._write(received) if self.receiver is self else payload
+
+    def _read_back(self, payload: bytes) -> NamedMessage:
+        try:
+            return self.receiver._upgrade_and_read(payload)
+        except Exception as error:
+            raise ValueError(
+                f"its own class could not read it: {explain(error)}. {UNREADABLE_ADVICE}."
+            ) from error
+
+    def _report_unknown(self, fields: Iterable[str]) -> bool:
+        """Logs them, once for the class. Returns whether that has happened."""
         unknown = sorted(set(fields) - {_BUNDLE_FIELD})
         if unknown and not self._reported_unknown_fields:
             self._reported_unknown_fields = True
             names = printable(shorten(", ".join(unknown), 300))
             logger.warning("Ignoring fields of %s that its class lacks: %s", self.name, names)
+        return self._reported_unknown_fields
 
     @abstractmethod
     def json_schema(self, mode: JsonSchemaMode, ref_template: str = "#/$defs/{model}") -> Any:
         """What it writes (`serialization`) or is sure to read (`validation`)."""
 
     @abstractmethod
-    def _dump(self, message: NamedMessage) -> bytes: ...
+    def _is_plain(self, message: NamedMessage) -> bool:
+        """Whether it is sure to arrive as it is, so that it need not be read back."""
 
     @abstractmethod
-    def _load(self, payload: bytes | str) -> NamedMessage: ...
+    def _as_declared(self, message: NamedMessage) -> Any:
+        """What it should arrive as. Raises `ValidationError` for a field of the wrong type."""
+
+    @abstractmethod
+    def _write(self, message: NamedMessage) -> bytes: ...
+
+    @abstractmethod
+    def _read(self, payload: bytes) -> NamedMessage: ...
 
 
-class PydanticCodec(Codec):
-    """For dataclasses and pydantic models."""
-
-    def __init__(self, message_class: type[NamedMessage], wire_name: Callable[[str], str]) -> None:
-        super().__init__(message_class, wire_name)
-        self._schema = core_schema_of(message_class)
-        try:
-            self._lenient_schema = for_wire(self._schema, wire_name, extra="ignore")
-        except TypeError as error:
-            raise UnsupportedMessage(f"{self.name} cannot be sent: {error}.") from None
-
-    @cached_property
-    def _checker(self) -> SchemaValidator:
-        return type_checker(self._schema)
-
-    @cached_property
-    def _writer(self) -> SchemaSerializer:
-        config: Any = {"ser_json_inf_nan": "constants"}
-        return SchemaSerializer(self._lenient_schema, config, _use_prebuilt=False)
-
-    @cached_property
-    def _lenient_reader(self) -> SchemaValidator:
-        return SchemaValidator(self._lenient_schema, _use_prebuilt=False)
-
-    @cached_property
-    def _php_reader(self) -> SchemaValidator:
-        return SchemaValidator(accepting_php_arrays(self._lenient_schema), _use_prebuilt=False)
-
-    @cached_property
-    def _picky_reader(self) -> SchemaValidator:
-        schema = for_wire(self._schema, self._wire_name, extra="forbid")
-        return SchemaValidator(schema, _use_prebuilt=False)
-
-    def json_schema(self, mode: JsonSchemaMode, ref_template: str = "#/$defs/{model}") -> Any:
-        return _SchemaWriter(ref_template=ref_template).generate(self._lenient_schema, mode)
-
-    def _dump(self, message: NamedMessage) -> bytes:
-        self._checker.validate_python(message, strict=True)
-        return self._writer.to_json(
-            message, by_alias=True, round_trip=True, warnings=False, ensure_ascii=True
-        )
-
-    def _load(self, payload: bytes | str) -> Any:
-        # Unknown fields are found for free by a reader that forbids them, until one is reported.
-        if not self._reported_unknown_fields:
-            try:
-                return self._picky_reader.validate_json(payload)
-            except ValidationError as error:
-                problems = error.errors(include_url=False, include_input=False)
-                self._report_unknown(_path(p) for p in problems if p["type"] in _UNKNOWN_FIELD)
-        try:
-            return self._lenient_reader.validate_json(payload)
-        except ValidationError as error:
-            if not any(isinstance(problem["input"], list) for problem in error.errors()):
-                raise
-        return self._php_reader.validate_json(payload)
+def explain(error: Exception, *, names_types: bool = False) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error) if type(error) is ValueError else describe(error)
+    show = shown_with_type if names_types else shown
+    reasons = []
+    for problem in error.errors(include_url=False)[:5]:
+        reason = problem["msg"].removeprefix("Value error, ")
+        if problem["loc"]:
+            reason = f"{_path(problem['loc'])}: {reason}"
+        if problem["loc"] and problem["type"] != "missing":
+            reason += f", not {show(problem['input'])}"
+        reasons.append(reason)
+    return printable(shorten("; ".join(reasons), 900))
 
 
-class _SchemaWriter(GenerateJsonSchema):
-    ignored_warning_kinds = {"skipped-choice", "non-serializable-default", "skipped-discriminator"}  # noqa: RUF012
-
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-    def handle_invalid_for_json_schema(self, schema: Any, error_info: str) -> Any:
-        return {}
-
-
-def core_schema_of(message_class: type) -> Any:
-    title = message_class.__qualname__
-    if not is_dataclass(message_class) and not issubclass(message_class, BaseModel):
-        raise UnsupportedMessage(
-            f"{title} cannot be sent. Make it a @dataclass or a NamedModel, or give it a "
-            "marshmallow_schema."
-        )
-    try:
-        adapter: TypeAdapter[Any] = TypeAdapter(message_class)
-        adapter.rebuild(raise_errors=True)
-    except (PydanticUserError, NameError) as error:
-        reason = str(error).split(". ")[0].splitlines()[0]
-        raise UnsupportedMessage(
-            f"{title} cannot be sent: {reason}. Use a type that JSON can carry, or give the "
-            "class a marshmallow_schema."
-        ) from error
-    return adapter.core_schema
-
-
-def type_checker(schema: Any) -> SchemaValidator:
-    return SchemaValidator(for_checking(schema), _use_prebuilt=False)
-
-
-def parse_fields(payload: bytes | str) -> Any:
-    fields = from_json(payload, allow_inf_nan=False)
-    return {} if fields == [] else fields
+def _path(steps: Iterable[Any]) -> str:
+    return ".".join(map(str, steps))
 
 
 def _may_be_unreadable(payload: bytes) -> bool:
     """A quick look that spares nearly every message from being parsed again."""
-    return (
-        b"NaN" in payload
-        or b"Infinity" in payload
-        or payload.count(b"[") + payload.count(b"{") > _SAFE_NESTING
-    )
+    if b"NaN" in payload or b"Infinity" in payload:
+        return True
+    if len(payload) <= 2 * _SAFE_NESTING:
+        return False
+    if len(payload) > _SAFE_DIGITS and _SAMPLED_LONG_NUMBER.search(payload[::100]):
+        return True
+    return payload.count(b"[") + payload.count(b"{") > _SAFE_NESTING
 
 
 def _require_readable(payload: bytes) -> None:
@@ -181,20 +160,6 @@ def _require_readable(payload: bytes) -> None:
     except ValueError as error:
         if "recursion" in str(error):
             raise ValueError("it is nested more than 200 levels deep") from None
+        if "out of range" in str(error):
+            raise ValueError("it holds an int of over 4,300 digits. Send it as a string.") from None
         raise ValueError("it holds NaN or Infinity, which JSON lacks. Use None instead.") from None
-
-
-def _path(problem: Any) -> str:
-    return ".".join(map(str, problem["loc"]))
-
-
-def _explain(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error) if type(error) is ValueError else describe(error)
-    reasons = []
-    for problem in error.errors(include_url=False)[:5]:
-        reason = f"{_path(problem)}: {problem['msg']}" if problem["loc"] else problem["msg"]
-        if problem["loc"] and problem["type"] != "missing":
-            reason += f", not {shorten(repr(problem['input']), 80)}"
-        reasons.append(reason)
-    return printable(shorten("; ".join(reasons), 900))

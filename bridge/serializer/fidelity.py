@@ -1,31 +1,176 @@
-"""Finds, ahead of any dispatch, why messages of a class might not arrive as they were sent."""
+"""Finds, ahead of any dispatch, why messages of a class might not arrive as they were sent.
 
+It tries sample values, so each problem comes with a value that dispatch would refuse.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
-from bridge.errors import UnsupportedMessage
-from bridge.serializer.codec import core_schema_of
-from bridge.serializer.schemas import Node, _field_names, _walk
+from pydantic_core import to_json
+
+from bridge.errors import BridgeError, InvalidMessage, UnsupportedMessage
+from bridge.serializer.catalog import MessageCatalog
+from bridge.serializer.codec import UNREADABLE_ADVICE, Codec
+from bridge.serializer.comparing import difference, field_names, shown
+from bridge.serializer.formats import SymfonySerializer
+from bridge.serializer.nodes import (
+    ANY,
+    OBJECTS,
+    Node,
+    choices_of,
+    definitions_of,
+    fields_under,
+    nodes_in,
+    resolved,
+    validator_of,
+    without_ref,
+    writer_of,
+)
+from bridge.serializer.pydantic_codec import PydanticCodec
+from bridge.serializer.samples import samples_of
+from bridge.serializer.schemas import JsonSchemaWriter
+
+_MAX_SAMPLES = 200
 
 
 def problems_of(message_class: type) -> list[str]:
     """A sentence with the fix for each part of the class that can be refused at dispatch."""
     try:
-        schema = core_schema_of(message_class)
+        codec = SymfonySerializer(MessageCatalog()).codec(message_class)
     except UnsupportedMessage:
-        return []  # It has a marshmallow schema, or cannot be sent at all.
-    problems = []
+        return []  # It cannot be sent at all, which is an error wherever it is routed.
+    if isinstance(codec, PydanticCodec):
+        reasons = list(dict.fromkeys(_FieldTrials(codec.wire_schema).failures()))
+    else:
+        reasons = list(_fields_without_schema(message_class))
+    if not reasons and (refusal := _first_refusal(codec)):
+        reasons.append(refusal)
+    return [f"{codec.name} can be refused at dispatch: {reason}" for reason in reasons]
 
-    def inspect(node: Node) -> Any:
+
+def _first_refusal(codec: Codec) -> str | None:
+    """Finds the hooks that change a value again, and the fields that are not sent."""
+    for sample in samples_of(codec.json_schema("validation"))[:_MAX_SAMPLES]:
+        try:
+            codec.dump(codec.load(to_json(sample)))
+        except InvalidMessage as error:
+            return str(error.__cause__)
+        except BridgeError:
+            continue  # The class does not accept this sample.
+    return None
+
+
+def _fields_without_schema(message_class: Any) -> Iterator[str]:
+    schema = message_class.marshmallow_schema
+    schema = schema() if isinstance(schema, type) else schema
+    carried = {
+        field.attribute or name
+        for name, field in schema.fields.items()
+        if not field.load_only and not field.dump_only
+    }
+    for name in field_names(message_class):
+        if name not in carried:
+            yield f"{name} would be lost. Let its marshmallow_schema dump and load it."
+
+
+class _FieldTrials:
+    """Sends the values of unions, enums and keys through JSON, each apart from its message."""
+
+    def __init__(self, schema: Node) -> None:
+        self._schema = schema
+        self._definitions = definitions_of(schema)
+
+    def failures(self) -> Iterator[str]:
+        for owner in nodes_in(self._schema):
+            if owner["type"] in OBJECTS:
+                is_typed_dict = owner["type"] == "typed-dict"
+                fields = owner["fields"].items() if is_typed_dict else fields_under(owner)
+                for name, field in fields:
+                    if failure := self._first_failure(field["schema"]):
+                        yield f"in {owner['cls'].__name__}.{name}, {failure}."
+
+    def _first_failure(self, field_type: Node) -> str | None:
+        for node in self._parts_of(field_type):
+            if node["type"] == "generator":
+                return "an Iterable would arrive as an iterator. Annotate it as a list"
+            if node["type"] == "dict":
+                node = {**node, "values_schema": ANY}
+            values = self._doubtful_values(node)
+            if values and (failure := self._try(node, values)):
+                return failure
+        return None
+
+    def _parts_of(self, field_type: Node) -> Iterator[Node]:
+        """The nodes of an annotation. The fields of the classes in it have their own turn."""
+        seen = set()
+        pending = [field_type]
+        while pending:
+            node = pending.pop()
+            if node["type"] == "definition-ref":
+                if node["schema_ref"] not in seen:
+                    seen.add(node["schema_ref"])
+                    pending.append(resolved(node, self._definitions))
+            elif node["type"] not in OBJECTS:
+                yield node
+                pending += _children_of(node)
+
+    def _doubtful_values(self, node: Node) -> list[Any]:
+        if node["type"] == "enum":
+            return list(node["members"])
+        if node["type"] == "literal":
+            return list(node["expected"])
         if node["type"] == "union":
-            classes = [choice["cls"] for choice in node["choices"] if "cls" in choice]
-            shapes = {frozenset(_field_names(member)) for member in classes}
-            if len(shapes) < len(classes) and "'literal'" not in repr(node):
-                union = " | ".join(member.__name__ for member in classes)
-                problems.append(
-                    f"{message_class.__name__} holds {union}, which look alike in JSON. "
-                    "Give each class a Literal tag."
-                )
-        return node
+            return self._values_of(choices_of(node))
+        if node["type"] == "dict" and node.get("keys_schema", ANY)["type"] != "any":
+            keys = self._values_of([node["keys_schema"]])
+            return [{key: None} for key in keys if isinstance(key, Hashable)]
+        return []
 
-    _walk(schema, inspect)
-    return problems
+    def _values_of(self, choices: list[Node]) -> list[Any]:
+        """Each choice reads what all of them write, which gives the values that look alike."""
+        schemas = [self._alone(choice) for choice in choices]
+        texts = []
+        for schema in schemas:
+            samples = samples_of(JsonSchemaWriter().generate(schema))[:_MAX_SAMPLES]
+            write = writer_of(schema)
+            for value in _readable(schema, map(to_json, samples)):
+                with suppress(ValueError, TypeError):
+                    texts.append(write(value))
+        return [value for schema in schemas for value in _readable(schema, texts)]
+
+    def _try(self, node: Node, values: list[Any]) -> str | None:
+        schema = self._alone(node)
+        write, validator = writer_of(schema), validator_of(schema)
+        for value in values:
+            try:
+                received = validator.validate_json(write(value))
+            except Exception:
+                return f"{shown(value)} could not be read back. {UNREADABLE_ADVICE}"
+            if found := difference(value, received):
+                return f"{found.change()}. {found.advice()}"
+        return None
+
+    def _alone(self, node: Node) -> Any:
+        shared = list(self._definitions.values())
+        return {"type": "definitions", "schema": without_ref(node), "definitions": shared}
+
+
+def _readable(schema: Node, texts: Iterable[bytes]) -> list[Any]:
+    """The values of those texts that the schema accepts."""
+    validator = validator_of(schema)
+    values = []
+    for text in texts:
+        with suppress(Exception):  # Validators are users' code, and raise anything.
+            values.append(validator.validate_json(text))
+    return values
+
+
+def _children_of(node: Node) -> list[Node]:
+    if node["type"] in ("union", "tagged-union"):
+        return choices_of(node)
+    children = []
+    for key in ("schema", "json_schema", "items_schema", "keys_schema", "values_schema"):
+        child = node.get(key, [])
+        children += child if isinstance(child, list) else [child]
+    return children

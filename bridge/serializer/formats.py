@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -9,13 +10,16 @@ from pydantic_core import from_json, to_json
 
 from bridge import headers as names
 from bridge.envelope import Envelope
-from bridge.errors import UndecodableMessage
+from bridge.errors import UndecodableMessage, UnknownMessage
 from bridge.headers import Headers
 from bridge.messages import NamedMessage
 from bridge.serializer.catalog import MessageCatalog
-from bridge.serializer.codec import Codec, PydanticCodec
+from bridge.serializer.codec import Codec
+from bridge.serializer.comparing import is_same_class
+from bridge.serializer.pydantic_codec import PydanticCodec
 from bridge.serializer.schemas import camel_case
 from bridge.stamps import BusNameStamp
+from bridge.text import printable, shorten
 
 SYMFONY_FORMAT = "messenger.transport.symfony_serializer"
 BRIDGE_FORMAT = "messenger.bridge.serializer"
@@ -23,6 +27,9 @@ IMPLICIT_BUS = "messenger.bus.default"
 
 # PHP's serialize(), as it is and in the base64 that Symfony uses when it is not UTF-8.
 _NATIVE_PHP = (b'O:36:\\"Symfony', b'O:36:"Symfony', b"TzozNjpcIlN5bWZvbn")
+# AMQP's property, HTTP's header, and the header of kombu and Celery.
+_ENCODING_HEADERS = ("x-amqp-content-encoding", "content-encoding", "compression")
+_GZIP_START = b"\x1f\x8b"
 
 
 class Serializer(Protocol):
@@ -48,6 +55,10 @@ class _JsonSerializer(ABC):
                 from bridge.serializer.marshmallow_codec import MarshmallowCodec
 
                 codec = MarshmallowCodec(message_class, self._wire_name)
+            # Whatever its type arguments, a generic model arrives as the class that is mapped.
+            mapped = self._catalog.classes.get(codec.name, message_class)
+            if mapped is not message_class and is_same_class(mapped, message_class):
+                codec.receiver = self.codec(mapped)
             self._codecs[message_class] = codec
         return codec
 
@@ -57,8 +68,17 @@ class _JsonSerializer(ABC):
                 "The message is in PHP's native serialize() format. In the Symfony application, "
                 f"set `serializer: {SYMFONY_FORMAT}` on the transport that sends it."
             )
-        name, payload = self._split(body, headers)
-        message = self.codec(self._catalog.find(name)).load(payload)
+        try:
+            name, payload = self._split(body, headers)
+            message = self.codec(self._catalog.find(name)).load(payload)
+        except UndecodableMessage as error:
+            encoding = _encoding_of(body, headers)
+            if encoding is None or isinstance(error, UnknownMessage):
+                raise
+            raise UndecodableMessage(
+                f"The body is encoded as {encoding}, and only plain JSON in UTF-8 is read. Have "
+                "its sender send that, or give this transport a serializer that decodes it."
+            ) from error
         bus_header = headers.get(names.BUS_NAME_STAMP)
         return Envelope(message, _bus_stamps(bus_header) if isinstance(bus_header, str) else ())
 
@@ -131,6 +151,18 @@ def name_on_wire(body: bytes, headers: Mapping[str, Any]) -> str | None:
         return name
     parts = _unwrap(body)
     return parts[0] if parts else None
+
+
+def _encoding_of(body: bytes, headers: Mapping[str, Any]) -> str | None:
+    """The encoding that explains why a body is no JSON."""
+    with suppress(ValueError):
+        from_json(body)
+        return None
+    for header, value in headers.items():
+        is_plain = str(value).lower() in ("", "none", "utf-8", "utf8", "identity", "binary")
+        if header.lower() in _ENCODING_HEADERS and not is_plain:
+            return printable(shorten(str(value), 40))
+    return "gzip" if body.startswith(_GZIP_START) else None
 
 
 def _unwrap(body: bytes) -> tuple[str, str] | None:

@@ -2,17 +2,25 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
+from itertools import zip_longest
 from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, validate
 from pydantic.json_schema import JsonSchemaMode
-from pydantic_core import SchemaValidator, to_json
+from pydantic_core import to_json
 
 from bridge.errors import UnsupportedMessage
 from bridge.messages import NamedMessage
-from bridge.serializer.codec import Codec, core_schema_of, parse_fields, type_checker
+from bridge.serializer.class_schema import core_schema_of
+from bridge.serializer.codec import Codec
+from bridge.serializer.declared import as_declared
+from bridge.serializer.numbers import as_int_if_whole, parse_fields, with_all_digits
+from bridge.serializer.reading import list_without_gaps
+from bridge.serializer.schemas import WireName, getter_name
 
 Rename = Callable[[Schema, dict[str, Any]], dict[str, Any]]
+Convert = Callable[[Any, Any], Any]
 
 # Subclasses come before their bases.
 _JSON_TYPES: dict[type, dict[str, str]] = {
@@ -31,14 +39,14 @@ _JSON_TYPES: dict[type, dict[str, str]] = {
 
 
 class MarshmallowCodec(Codec):
-    def __init__(self, message_class: type[NamedMessage], wire_name: Callable[[str], str]) -> None:
+    def __init__(self, message_class: type[NamedMessage], wire_name: WireName) -> None:
         super().__init__(message_class, wire_name)
         schema = message_class.marshmallow_schema
         self._schema: Schema = schema() if isinstance(schema, type) else schema
-        # marshmallow converts a wrong type as it dumps, so annotations are checked where they can.
-        self._checker: SchemaValidator | None = None
+        # A class that pydantic cannot describe is compared with what arrives, and nothing else.
+        self._checker: Callable[[Any], Any] | None = None
         with suppress(UnsupportedMessage):
-            self._checker = type_checker(core_schema_of(message_class))
+            self._checker = as_declared(core_schema_of(message_class))
 
     def json_schema(self, mode: JsonSchemaMode, ref_template: str = "") -> Any:
         return self._describe(self._schema, ())
@@ -73,17 +81,20 @@ class MarshmallowCodec(Codec):
                 described = {"enum": list(validator.choices)}
         return {"anyOf": [described, {"type": "null"}]} if field.allow_none else described
 
-    def _dump(self, message: NamedMessage) -> bytes:
-        if self._checker:
-            self._checker.validate_python(message, strict=True)
-        dumped = self._schema.dump(message)
+    def _is_plain(self, message: NamedMessage) -> bool:
+        return False  # Each field of a schema may convert its value in any way.
+
+    def _as_declared(self, message: NamedMessage) -> Any:
+        return self._checker(message) if self._checker else message
+
+    def _write(self, message: NamedMessage) -> bytes:
         try:
-            self._schema.load(dumped, unknown="exclude")
-        except ValidationError as error:
-            raise ValueError(f"its schema refuses it: {error.messages}") from error
+            dumped = self._schema.dump(message)
+        except (AttributeError, ArithmeticError, ValidationError) as error:
+            raise ValueError(f"its schema cannot dump it: {error}") from error
         return to_json(self._to_wire(self._schema, dumped), ensure_ascii=True)
 
-    def _load(self, payload: bytes | str) -> Any:
+    def _read(self, payload: bytes) -> Any:
         data = parse_fields(payload)
         if not isinstance(data, dict):
             raise ValueError("the payload is not a JSON object")
@@ -96,7 +107,7 @@ class MarshmallowCodec(Codec):
         for key, value in data.items():
             field = by_key.get(key)
             wire_key = self._wire_name(key) if field and not field.data_key else key
-            renamed[wire_key] = _inside(field, value, self._to_wire)
+            renamed[wire_key] = _inside(field, value, self._to_wire, _as_dumped)
         return renamed
 
     def _from_wire(self, schema: Schema, data: dict[str, Any]) -> dict[str, Any]:
@@ -105,25 +116,61 @@ class MarshmallowCodec(Codec):
             key = field.data_key or name
             for spelling in (key, field.data_key or self._wire_name(name)):
                 if spelling in remaining:
-                    renamed[key] = _inside(field, remaining.pop(spelling), self._from_wire)
+                    value = remaining.pop(spelling)
+                    renamed[key] = _inside(field, value, self._from_wire, _as_received)
+        for name, field in schema.fields.items():
+            key = field.data_key or name
+            if isinstance(field, fields.Boolean) and key not in renamed:
+                getter = getter_name(field.data_key or self._wire_name(name))
+                if getter and isinstance(remaining.get(getter), bool):
+                    renamed[key] = remaining.pop(getter)
             if field.dump_only:
                 renamed.pop(key, None)
         if schema.unknown == "include":
-            return remaining | renamed
+            return dict(with_all_digits(remaining)) | renamed
         self._report_unknown(remaining)
         return renamed
 
 
-def _inside(field: fields.Field[Any] | None, value: Any, rename: Rename) -> Any:
+def _inside(field: fields.Field[Any] | None, value: Any, rename: Rename, convert: Convert) -> Any:
     """Rename the fields of the objects nested in a value. The keys of dicts are left alone."""
+    value = convert(field, value)
     if isinstance(field, fields.Nested) and not isinstance(field, fields.Pluck):
-        many = field.many or field.schema.many
-        if many and isinstance(value, list):
-            return [rename(field.schema, it) if isinstance(it, dict) else it for it in value]
-        value = {} if value == [] else value
+        if _is_list(field) and isinstance(value, list):
+            return [rename(field.schema, one) if isinstance(one, dict) else one for one in value]
         return rename(field.schema, value) if isinstance(value, dict) else value
     if isinstance(field, fields.List) and isinstance(value, list):
-        return [_inside(field.inner, item, rename) for item in value]
-    if isinstance(field, fields.Mapping) and (isinstance(value, dict) or value == []):
-        return {key: _inside(field.value_field, value[key], rename) for key in value}
+        return [_inside(field.inner, item, rename, convert) for item in value]
+    if isinstance(field, fields.Tuple) and isinstance(value, list | tuple):
+        members = zip_longest(field.tuple_fields[: len(value)], value)
+        return [_inside(member, item, rename, convert) for member, item in members]
+    if isinstance(field, fields.Mapping) and isinstance(value, dict):
+        return {key: _inside(field.value_field, value[key], rename, convert) for key in value}
     return value
+
+
+def _as_dumped(field: Any, value: Any) -> Any:
+    return value
+
+
+def _as_received(field: Any, value: Any) -> Any:
+    """Undoes PHP's spelling of an array, or gives a number the type that keeps its digits."""
+    if _is_list(field):
+        return list_without_gaps(value)
+    if isinstance(field, fields.Nested | fields.Mapping):
+        return {} if value == [] else value
+    if isinstance(field, fields.Integer):
+        number = as_int_if_whole(value)
+        if isinstance(number, float | Decimal) and number != int(number):
+            # marshmallow would cut the fraction off.
+            raise ValueError(f"{field.name}: Input should be a whole number, not {value!r}")
+        return number
+    if isinstance(field, fields.Number | fields.Tuple):
+        return value
+    return with_all_digits(value)
+
+
+def _is_list(field: Any) -> bool:
+    if isinstance(field, fields.Nested):
+        return bool(field.many or field.schema.many)
+    return isinstance(field, fields.List)
