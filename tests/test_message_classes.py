@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import pytest
 
-from bridge import Messenger, NamedMessage, NamedModel, UnsupportedMessage
+from bridge import ConfigError, Messenger, NamedMessage, NamedModel, UnsupportedMessage
 from bridge.messages import key_of, name_of
 from bridge.serializer import MessageCatalog
 from tests.support.apps import queued
@@ -51,7 +51,7 @@ def test_a_class_that_inherits_its_name_is_refused_at_dispatch(message):
 
 
 def test_a_class_that_inherits_its_name_cannot_be_received():
-    with pytest.raises(UnsupportedMessage, match="Refund inherits the name"):
+    with pytest.raises(ConfigError, match="Refund inherits the name"):
         MessageCatalog().add_family(Refund)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from bridge.errors import ConfigError, UnknownMessage
+from bridge.errors import ConfigError, UnknownMessage, UnsupportedMessage
 from bridge.messages import NamedMessage, NamedModel, generic_origin, has_own_name, name_of
 from bridge.text import printable, qualified_name, shorten
 
@@ -14,9 +14,12 @@ class MessageCatalog:
 
     def add(self, message_class: type[NamedMessage], *other_names: str) -> None:
         """Map the class's name, and the aliases and PHP class that it declares itself."""
+        try:
+            names = [name_of(message_class), *other_names]
+        except UnsupportedMessage as error:
+            raise ConfigError(str(error)) from None
         own = vars(generic_origin(message_class))
         aliases = own.get("message_aliases", ())
-        names = [name_of(message_class), *other_names]
         names += [aliases] if isinstance(aliases, str) else aliases
         if php_class := php_class_of(message_class):
             names.append(php_class)

@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any, Self
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 # The patterns below find the numbers that may need more than a float. Each starts with a literal,
 # which makes the search fast. A match inside a string costs only time.
@@ -92,7 +92,8 @@ def as_int_if_whole(value: Any) -> Any:
 
 def _read_number(text: str) -> float:
     number = float(text)
-    return number if repr(number) == text else WrittenNumber(text)
+    is_spelled_as_by_us = text in (repr(number), to_json(number).decode())
+    return number if is_spelled_as_by_us else WrittenNumber(text)
 
 
 def _refuse_constant(text: str) -> None:

@@ -154,7 +154,7 @@ def _model(fields, base=BaseModel):
 
 
 def _typed_dict(fields):
-    made = TypedDict("Typed", {name: shape.annotation for name, shape in fields.items()})  # noqa: UP013
+    made = TypedDict("Typed", {name: shape.annotation for name, shape in fields.items()})
     return Shape(made, _instances(dict, fields), is_hashable=False)
 
 
