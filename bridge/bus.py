@@ -5,12 +5,13 @@ from typing import Any
 
 from bridge.awaiting import on_loop
 from bridge.envelope import Envelope
-from bridge.errors import NoHandlerForMessage, TransportError
+from bridge.errors import InvalidMessage, NoHandlerForMessage, TransportError, UnsupportedMessage
 from bridge.messages import NamedMessage, name_of
 from bridge.middleware.base import Middleware, chain
+from bridge.middleware.stamp_checks import require_fit_for_query, require_no_new_delay
 from bridge.routing.courier import CHUNK_BYTES, CHUNK_MESSAGES
 from bridge.routing.outgoing import Outgoing
-from bridge.stamps import HandledStamp, QueryStamp, TransactionStamp
+from bridge.stamps import HandledStamp, MessageIdStamp, QueryStamp, TransactionStamp
 
 
 class MessageBus:
@@ -28,12 +29,15 @@ class MessageBus:
     def dispatch(self, message: NamedMessage | Envelope, *stamps: object) -> Envelope:
         """Handle the message here, or send it and return once the broker has confirmed.
 
+        Stamps may come one by one or in a list. What is no stamp is a `TypeError`.
         Raises `UnsupportedMessage`, `NoHandlerForMessage`, `HandlerFailed` or `TransportError`.
         """
         if type(message) not in self._supported:
             if isinstance(message, Envelope):
-                return self.dispatch(message.message, *message.stamps, *stamps)
-            name_of(type(message))
+                envelope = message.with_stamps(*stamps)
+                require_no_new_delay(envelope)
+                return self.dispatch(envelope.message, *envelope.stamps)
+            _require_message(message)
             self._supported.add(type(message))
         return self.run(Envelope(message, stamps))
 
@@ -43,7 +47,13 @@ class MessageBus:
         Whatever stops it, the messages before that point have been sent. The exception is a
         `TransportError`, which says how far the confirmations got.
         """
-        transaction = Envelope(None, stamps).last(TransactionStamp)
+        shared = Envelope(None, stamps)
+        if shared.last(MessageIdStamp):
+            raise InvalidMessage(
+                "dispatch_many would give one MessageIdStamp to every message, and an inbox would "
+                "take them for repeats. Give each its own: Envelope(message, [MessageIdStamp(id)])."
+            )
+        stamps, transaction = shared.stamps, shared.last(TransactionStamp)
         outgoing = Outgoing()
         chunk: list[NamedMessage | Envelope] = []
         confirmed = 0
@@ -75,6 +85,10 @@ class MessageBus:
 
     def query(self, message: NamedMessage, *stamps: object) -> Any:
         """The result of the message's one local handler. A query is never sent."""
+        if stamps:
+            given = Envelope(message, stamps)
+            require_fit_for_query(given)
+            stamps = given.stamps
         handled = self.dispatch(message, *stamps, QueryStamp()).last(HandledStamp)
         if handled is None:
             raise NoHandlerForMessage(f"The bus '{self.name}' did not handle the query.")
@@ -87,10 +101,25 @@ class MessageBus:
     async def dispatch_many_async(
         self, messages: Iterable[NamedMessage | Envelope], *stamps: object
     ) -> int:
+        """`dispatch_many` without blocking the loop."""
         return await on_loop(self.dispatch_many, messages, *stamps)
 
     async def query_async(self, message: NamedMessage, *stamps: object) -> Any:
+        """`query` without blocking the loop."""
         return await on_loop(self.query, message, *stamps)
 
     def __repr__(self) -> str:
         return f"MessageBus({self.name!r})"
+
+
+def _require_message(candidate: object) -> None:
+    if isinstance(candidate, type):
+        raise UnsupportedMessage(
+            f"{candidate.__qualname__} is a class. Dispatch an instance of a class that sets "
+            f"message_name, as in {candidate.__name__}(...)."
+        )
+    if isinstance(candidate, list | tuple) and not isinstance(candidate, NamedMessage):
+        raise UnsupportedMessage(
+            f"A {type(candidate).__name__} is not a message. For several, use dispatch_many."
+        )
+    name_of(type(candidate))

@@ -1,10 +1,9 @@
 """Every error that the package raises, and the two that handlers raise to steer retries."""
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from bridge.text import describe, redact, suggest
+from bridge.text import SECOND, AnyDuration, describe, duration_in, redact, suggest
 
 if TYPE_CHECKING:
     from bridge.envelope import Envelope
@@ -32,7 +31,7 @@ class UnsupportedMessage(BridgeError):
 
 
 class InvalidMessage(UnsupportedMessage):
-    """A field has the wrong type, or the message is past a limit. Nothing was sent."""
+    """A field is wrong, a limit is passed, or a stamp cannot take effect. Nothing was sent."""
 
 
 class NoHandlerForMessage(BridgeError):
@@ -99,11 +98,13 @@ class RecoverableError(BridgeError):
 
     retry_after: float | None = None
 
-    def __init__(self, *args: object, retry_after: float | timedelta | None = None) -> None:
+    def __init__(self, *args: object, retry_after: AnyDuration | None = None) -> None:
         super().__init__(*args)
-        if isinstance(retry_after, timedelta):
-            retry_after = retry_after.total_seconds()
-        self.retry_after = None if retry_after is None else float(retry_after)
+        try:
+            if retry_after is not None:
+                self.retry_after = float(duration_in(SECOND, retry_after))
+        except ValueError as error:
+            raise ValueError(f"retry_after cannot be {retry_after!r}: {error}.") from None
 
 
 class Postponed(RecoverableError):

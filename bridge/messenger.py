@@ -25,8 +25,9 @@ from bridge.routing.resolvers import AppIdRoutingKeyResolver
 from bridge.serializer import BridgeSerializer, MessageCatalog, SymfonySerializer
 from bridge.serializer.formats import BRIDGE_FORMAT, SYMFONY_FORMAT
 from bridge.transports.base import Transport, TransportContext
+from bridge.transports.dsn import Dsn
 from bridge.transports.factory import create_transport
-from bridge.transports.in_memory import SyncTransport
+from bridge.transports.in_memory import SyncTransport, UnknownTransport
 from bridge.worker.events import Listener, subscriptions_of
 from bridge.worker.failures import Failures
 from bridge.worker.intake import Application
@@ -79,6 +80,7 @@ class Messenger:
         for name, bus in self.buses.items():
             builder.install(bus, self.handlers[name])
         builder.require_transactions_for_inboxes(self.handlers)
+        builder.require_transactions_for_sessions(self.handlers)
         self._databases = builder.databases.values()
 
         self._listeners: list[tuple[type, Listener]] = []
@@ -111,16 +113,30 @@ class Messenger:
         return self.source(name).transport
 
     def dispatch(self, message: NamedMessage | Envelope, *stamps: object) -> Envelope:
+        """Send the message if it has a route, and otherwise handle it. It uses the default bus."""
         return self.bus().dispatch(message, *stamps)
 
     def dispatch_many(self, messages: Iterable[NamedMessage | Envelope], *stamps: object) -> int:
+        """Dispatch each message on the default bus, in chunks. Returns how many."""
         return self.bus().dispatch_many(messages, *stamps)
 
+    def query(self, message: NamedMessage, *stamps: object) -> Any:
+        """The result of the message's one local handler on the default bus."""
+        return self.bus().query(message, *stamps)
+
     async def dispatch_async(self, message: NamedMessage | Envelope, *stamps: object) -> Envelope:
+        """`dispatch` without blocking the loop."""
         return await self.bus().dispatch_async(message, *stamps)
 
-    def query(self, message: NamedMessage, *stamps: object) -> Any:
-        return self.bus().query(message, *stamps)
+    async def dispatch_many_async(
+        self, messages: Iterable[NamedMessage | Envelope], *stamps: object
+    ) -> int:
+        """`dispatch_many` without blocking the loop."""
+        return await self.bus().dispatch_many_async(messages, *stamps)
+
+    async def query_async(self, message: NamedMessage, *stamps: object) -> Any:
+        """`query` without blocking the loop."""
+        return await self.bus().query_async(message, *stamps)
 
     def listen(self, listener: Listener) -> Listener:
         """Call the listener for the worker events that its parameter is annotated with."""
@@ -197,6 +213,13 @@ class Messenger:
                     inbox.setup()
 
     def close(self) -> None:
+        """Close the services that a factory opened, which may still dispatch, and disconnect."""
+        try:
+            self.services.close()
+        finally:
+            self._disconnect()
+
+    def _disconnect(self) -> None:
         for source in self.sources.values():
             source.sender.close()
         for database, _, _ in self._databases:
@@ -215,6 +238,8 @@ class Messenger:
     def _create_transport(
         self, dsn: str, options: Mapping[str, Any], context: TransportContext
     ) -> Transport:
+        if context.transport_name in self.settings.tree.transports_without_dsn:
+            return UnknownTransport(Dsn.parse(dsn), options, context)
         return create_transport(dsn, options, context)
 
     def _offer_built_in_services(self) -> None:

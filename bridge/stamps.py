@@ -4,15 +4,31 @@ Those that are made for every message are not frozen, which would make them slow
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from bridge.errors import InvalidMessage
+from bridge.text import MILLISECOND, AnyDuration, duration_in
 
 MAX_DELAY = timedelta(days=366)
 MAX_DELAY_MS = MAX_DELAY // timedelta(milliseconds=1)
+
+
+class StampKinds(dict[type, type | None]):
+    """For a stamp's class, the one of these kinds that it is or inherits, or else None.
+
+    Loops that every message crosses use it, since a look-up is quicker than `isinstance`.
+    """
+
+    def __init__(self, *kinds: type) -> None:
+        self._kinds = kinds
+
+    def __missing__(self, stamp_class: type) -> type | None:
+        inherited = (kind for kind in self._kinds if issubclass(stamp_class, kind))
+        self[stamp_class] = next(inherited, None)
+        return self[stamp_class]
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -21,12 +37,15 @@ class DelayStamp:
 
     delay: int
 
-    def __init__(self, delay: float | timedelta) -> None:
-        milliseconds = delay / timedelta(milliseconds=1) if isinstance(delay, timedelta) else delay
+    def __init__(self, delay: AnyDuration) -> None:
+        try:
+            milliseconds = duration_in(MILLISECOND, delay)
+        except ValueError:
+            milliseconds = None
         if not isinstance(milliseconds, int | float) or not milliseconds <= MAX_DELAY_MS:
             raise InvalidMessage(
-                f"{delay!r} is no usable delay. Give milliseconds or a timedelta, "
-                f"of at most {MAX_DELAY.days} days."
+                f"{delay!r} is no usable delay. Give milliseconds, a timedelta or text such as "
+                f"'90s', of at most {MAX_DELAY.days} days."
             )
         object.__setattr__(self, "delay", math.ceil(max(milliseconds, 0)))
 
@@ -62,6 +81,13 @@ class TransportNamesStamp:
 
     transport_names: str | Sequence[str]
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.transport_names, Collection) or not self.transport_names:
+            raise InvalidMessage(
+                f"{self.transport_names!r} names no transport. Give a name or a list of names. To "
+                "have the message handled at once, name a sync:// transport."
+            )
+
 
 @dataclass(frozen=True, slots=True)
 class DispatchAfterCurrentBusStamp:
@@ -73,6 +99,13 @@ class TransactionStamp:
     """Store the message in this SQLAlchemy session's or connection's transaction."""
 
     session: Any
+
+    def __post_init__(self) -> None:
+        if self.session is None:
+            raise InvalidMessage(
+                "A TransactionStamp needs a session or connection, and was given None. To send "
+                "at once, leave the stamp out."
+            )
 
 
 @dataclass(unsafe_hash=True, slots=True)

@@ -1,7 +1,8 @@
-"""Text that people will read: no passwords, no terminal escapes, and a hint for typos."""
+"""Text for people and from them: no passwords or terminal escapes, hints for typos, durations."""
 
 import re
 from collections.abc import Iterable
+from datetime import timedelta
 from difflib import get_close_matches
 
 _CREDENTIALS = re.compile(r"://(?:(?!://)\S)*@")
@@ -9,6 +10,16 @@ _SECRET_OPTION = re.compile(
     r"\b(\w*password|passwd|pwd|api_key|\w*auth(?:\[\w*\])?)=[^&\s'\"]+", re.IGNORECASE
 )
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_TIME_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_DURATION = re.compile(
+    r"(\d+(?:\.\d+)?) ?(ms|[smhdw]|(?:sec|second|min|minute|hour|day|week)s?)?", re.IGNORECASE
+)
+
+SECOND = timedelta(seconds=1)
+MILLISECOND = timedelta(milliseconds=1)
+
+#: A number, a timedelta, or text such as `90s`. The unit of a number depends on where it stands.
+AnyDuration = float | timedelta | str
 
 
 def redact(text: str) -> str:
@@ -47,3 +58,23 @@ def qualified_name(thing: object) -> str:
     """The dotted path of a class or function, or of an object's class."""
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+def duration_in(unit: timedelta, duration: AnyDuration) -> float:
+    """How many of the unit a duration is. A plain number is taken to be in that unit already."""
+    if isinstance(duration, timedelta):
+        return duration / unit
+    if not isinstance(duration, str):
+        return duration
+    match = _DURATION.fullmatch(duration.strip())
+    if not match:
+        plain = "milliseconds" if unit == MILLISECOND else "seconds"
+        raise ValueError(f"give {plain}, or a duration such as 90s, 15m, 12h or 7d")
+    amount, word = float(match[1]), (match[2] or "").lower()
+    if not word:
+        return amount
+    keyword = "milliseconds" if word == "ms" else _TIME_UNITS[word[0]]
+    try:
+        return timedelta(**{keyword: amount}) / unit
+    except OverflowError:
+        raise ValueError("give a shorter duration") from None

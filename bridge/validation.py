@@ -7,22 +7,19 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from bridge.errors import ConfigError
-from bridge.text import shorten, suggest
+from bridge.text import MILLISECOND, SECOND, duration_in, shorten, suggest
 
 Item = TypeVar("Item")
 
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|[smhdw]|(?:sec|second|min|minute|hour|day|week)s?)")
 _SECRET_KEYS = {"password", "auth", "sentinel_auth", "api_key", "targets", "dsn", "connections"}
 
 
-def _seconds(value: object) -> object:
-    if not isinstance(value, str) or value.replace(".", "", 1).isdigit():
-        return value
-    match = _DURATION.fullmatch(value.strip().lower())
-    if not match:
-        raise ValueError("give seconds, or a duration such as 90s, 15m, 12h or 7d")
-    return float(match[1]) * _UNITS.get(match[2], _UNITS[match[2][0]])
+def _seconds(value: Any) -> float:
+    return duration_in(SECOND, value)
+
+
+def _milliseconds(value: Any) -> float:
+    return duration_in(MILLISECOND, value)
 
 
 def _bytes(size: object) -> object:
@@ -36,6 +33,8 @@ def _bytes(size: object) -> object:
 
 
 Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+#: For the settings that Symfony gives in milliseconds.
+Milliseconds = Annotated[float, BeforeValidator(_milliseconds), Field(ge=0)]
 ByteSize = Annotated[int, BeforeValidator(_bytes), Field(gt=0)]
 #: A list that may be written as its only item.
 OneOrMany = Annotated[

@@ -38,7 +38,9 @@ def dispatch(
         str, Argument(metavar="JSON", help="Its fields, or - to read them from standard input.")
     ] = "{}",
     bus: Annotated[str | None, Option("--bus", "-b", help="By default, the default bus.")] = None,
-    delay: Annotated[int, Option(min=0, help="Milliseconds before delivery.")] = 0,
+    delay: Annotated[
+        str | None, Option(help="Milliseconds before delivery, or a time such as 15m.")
+    ] = None,
     routing_key: Annotated[str | None, Option(help="In place of the resolver's key.")] = None,
 ) -> None:
     """Dispatch one message."""
@@ -55,7 +57,7 @@ def dispatch(
         )
     payload = sys.stdin.buffer.read() if fields == "-" else fields.encode(errors="replace")
     message = messenger.services.get(SYMFONY_FORMAT).codec(classes[name]).load(payload)
-    given: list[object] = [stamps.DelayStamp(delay)] if delay else []
+    given: list[object] = [] if delay is None else [stamps.DelayStamp(delay)]
     given += [] if routing_key is None else [stamps.RoutingKeyStamp(routing_key)]
     envelope = messenger.bus(bus).dispatch(message, *given)
     steps = [f"sent to {stamp.transport_name}" for stamp in envelope.all(stamps.SentStamp)]

@@ -35,7 +35,7 @@ def consume(
     until_empty: Annotated[bool, Option("--until-empty", help="Stop when all is done.")] = False,
     concurrency: Annotated[int, Option(help="Messages to handle at once.")] = 1,
     time_limit: Annotated[
-        float | None, Option("--time-limit", "-t", help="Stop after N seconds.")
+        str | None, Option("--time-limit", "-t", help="Stop after N seconds, or a time such as 1h.")
     ] = None,
     memory_limit: Annotated[
         str | None, Option("--memory-limit", "-m", help="Stop above this size, such as 256M.")
@@ -44,7 +44,7 @@ def consume(
         int | None, Option("--failure-limit", "-f", help="Stop after N failures.")
     ] = None,
     handler_timeout: Annotated[
-        float | None, Option(help="Seconds that a handler may take, unless it sets its own.")
+        str | None, Option(help="How long a handler may take, such as 30s, unless it sets its own.")
     ] = None,
     bus: Annotated[str | None, Option("--bus", "-b", help="Handle all on this bus.")] = None,
     health_dir: HealthDir = None,

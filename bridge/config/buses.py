@@ -11,7 +11,7 @@ from bridge.config.services import Services
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError
 from bridge.extras import needing_extras
-from bridge.handlers.discovery import SESSION_CLASSES, Handler
+from bridge.handlers.discovery import Handler, is_session_class
 from bridge.handlers.registry import HandlerRegistry
 from bridge.middleware.base import Middleware
 from bridge.middleware.bus_name import BusNameMiddleware
@@ -19,10 +19,12 @@ from bridge.middleware.dispatch_after_current_bus import DispatchAfterCurrentBus
 from bridge.middleware.handle import HandleMiddleware
 from bridge.middleware.logging import LoggingMiddleware
 from bridge.middleware.send import SendMiddleware
+from bridge.middleware.stamp_checks import MissingMiddlewareCheck
 from bridge.routing.router import Router
 from bridge.routing.sender import Sender
-from bridge.stamps import TransactionStamp
+from bridge.stamps import DispatchAfterCurrentBusStamp, TransactionStamp, TransportNamesStamp
 from bridge.text import qualified_name, suggest
+from bridge.transports.in_memory import SyncTransport
 
 if TYPE_CHECKING:
     from bridge.outbox.inbox import Inbox
@@ -34,6 +36,7 @@ ROUTING_KEY_MIDDLEWARE = "messenger.bridge.middleware.routing_key"
 _FIRST = ("add_bus_name_stamp_middleware", "dispatch_after_current_bus")
 _LAST = ("send_message", "handle_message")
 _TRANSACTION = ("transaction", "doctrine_transaction")
+_NEVER_OPENS_SESSION = ("bridge.middleware.", "bridge.contrib.django.")
 
 
 class BusBuilder:
@@ -52,6 +55,7 @@ class BusBuilder:
         #: For each connection that a transaction middleware uses.
         self.databases: dict[str, tuple[Database, Sessions, Inbox]] = {}
         self._transactional: set[str] = set()
+        self._buses: dict[str, MessageBus] = {}
 
     def install(self, bus: MessageBus, handlers: HandlerRegistry) -> None:
         config = self._settings.buses[bus.name]
@@ -78,11 +82,14 @@ class BusBuilder:
                 chosen.append(self._middleware(entry, built_in))
         if defaults.enabled:
             chosen = [*(built_in[n]() for n in _FIRST), *chosen, *(built_in[n]() for n in _LAST)]
+        if missing := _stamps_without_middleware(chosen):
+            chosen.insert(0, MissingMiddlewareCheck(bus.name, missing))
         if self._settings.messenger.tracing:
             with self._settings.at("tracing"), needing_extras("Tracing"):
                 from bridge.middleware.tracing import TracingMiddleware
             chosen.insert(0, TracingMiddleware(self._senders, send.transport_names))
         bus.use(chosen)
+        self._buses[bus.name] = bus
         with self._settings.at("buses", bus.name):
             for handler in handlers.all:
                 for name, kind in handler.needs.items():
@@ -100,6 +107,23 @@ class BusBuilder:
                             f"The inbox needs `middleware: [transaction]` on the bus '{bus_name}'. "
                             "Add it, or tie the transport to a bus that has it with `bus:`."
                         )
+
+    def require_transactions_for_sessions(self, handlers: Mapping[str, HandlerRegistry]) -> None:
+        """A worker has no session to give a handler, unless some middleware opens one."""
+        for bus_name, registry in handlers.items():
+            for handler in registry.all:
+                if not handler.takes_session or not self._is_for_a_worker(handler):
+                    continue
+                its_buses = [name for name in handlers if handler in handlers[name].all]
+                if not any(may_open_session(self._buses[name]) for name in its_buses):
+                    with self._settings.at("buses", bus_name):
+                        raise ConfigError(session_advice(handler, bus_name))
+
+    def _is_for_a_worker(self, handler: Handler) -> bool:
+        names = self._router.senders_of(handler.message_class, is_handled=True)
+        if handler.options.from_transport:
+            names = [handler.options.from_transport]
+        return any(not isinstance(self._senders[name].transport, SyncTransport) for name in names)
 
     def _middleware(self, entry: Any, built_in: Mapping[str, Callable[..., Middleware]]) -> Any:
         arguments = None
@@ -151,7 +175,7 @@ class BusBuilder:
             return lambda envelope: envelope
         if kind is MessageBus:
             return lambda _: bus
-        if _is_session_class(kind):
+        if is_session_class(kind):
             return partial(_session_of, kind)
         if kind is None:
             raise ConfigError(
@@ -161,8 +185,28 @@ class BusBuilder:
         return lambda _: provider()
 
 
-def _is_session_class(kind: Any) -> bool:
-    return isinstance(kind, type) and qualified_name(kind) in SESSION_CLASSES
+def may_open_session(bus: MessageBus) -> bool:
+    """Whether it has the transaction middleware, or one of the user's, which may do the same."""
+    paths = map(qualified_name, bus.middleware)
+    return not all(path.startswith(_NEVER_OPENS_SESSION) for path in paths)
+
+
+def session_advice(handler: Handler, bus_name: str) -> str:
+    return (
+        f"The handler {handler.name} takes a session, and nothing on the bus '{bus_name}' opens "
+        "one. Give the bus `middleware: [transaction]`, or tie the handler to a bus that has it."
+    )
+
+
+def _stamps_without_middleware(chain: list[Middleware]) -> dict[type, str]:
+    """Each stamp that nothing in the chain acts on, with the name of the middleware that would."""
+    present = set(map(type, chain))
+    missing: dict[type, str] = {}
+    if DispatchAfterCurrentBusMiddleware not in present:
+        missing[DispatchAfterCurrentBusStamp] = "dispatch_after_current_bus"
+    if SendMiddleware not in present:
+        missing[TransportNamesStamp] = "send_message"
+    return missing
 
 
 def _session_of(kind: type, envelope: Envelope) -> Any:

@@ -25,12 +25,17 @@ def map_events(settings: Settings, catalog: MessageCatalog) -> None:
 
 
 def build_router(settings: Settings, catalog: MessageCatalog) -> Router:
-    routes = {}
+    routes: dict[type | str, Route] = {}
     for key, config in settings.messenger.routing.items():
         with settings.at("routing", key):
             for sender in config.senders:
                 require_known("transport", sender, settings.messenger.transports)
-            routes[_subject(key, catalog)] = Route(config.senders, config.only_unhandled)
+            route = Route(config.senders, config.only_unhandled)
+            if routes.setdefault(_subject(key, catalog), route) != route:
+                raise ConfigError(
+                    f"'{key}' stands for the same class as an earlier route. Keep one of the two, "
+                    "and list all the transports there."
+                )
     return Router(routes)
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from bridge.serializer.formats import SYMFONY_FORMAT
-from bridge.validation import ByteSize, Duration, OneOrMany, Section
+from bridge.validation import ByteSize, Duration, Milliseconds, OneOrMany, Section
 from bridge.worker.retry import MultiplierRetryStrategy
 
 _USUAL = MultiplierRetryStrategy()
@@ -64,9 +64,9 @@ class BusConfig(Section):
 
 class RetryConfig(Section):
     max_retries: NonNegativeInt = _USUAL.max_retries
-    delay: NonNegativeFloat = _USUAL.delay
+    delay: Milliseconds = _USUAL.delay
     multiplier: float = Field(default=_USUAL.multiplier, ge=1)
-    max_delay: NonNegativeFloat = _USUAL.max_delay
+    max_delay: Milliseconds = _USUAL.max_delay
     jitter: float = Field(default=_USUAL.jitter, ge=0, le=1)
     service: Any = None
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_origin, get_type_hints
 
 from dependency_injector import providers
 
 from bridge.config.dotted_paths import import_object
+from bridge.config.resources import Resources, opens_resource, require_usable, yielded_type
 from bridge.config.schema import ServiceConfig
 from bridge.config.tree import ConfigTree
 from bridge.errors import ConfigError, require_known
@@ -61,6 +62,7 @@ class Services:
                 raise ConfigError("Set `shared: false` on each service that needs it.")
         self._defaults: dict[type, Provider] = {}
         self._wiring: list[str] = []
+        self._resources = Resources()
 
     def __contains__(self, name: object) -> bool:
         return name in self._providers or name in self.definitions
@@ -81,6 +83,10 @@ class Services:
         """Wire every service, and build none."""
         for name in self.definitions:
             self.provider(name)
+
+    def close(self) -> None:
+        """Close the services whose factory yields. Those of the user's container are theirs."""
+        self._resources.close()
 
     def get(self, name: str) -> Any:
         return self.provider(name)()
@@ -174,6 +180,7 @@ class Services:
             problem = f"The arguments do not fit {title} ({error}). It takes: {takes}."
             raise ConfigError(problem, path=("arguments",)) from None
         hints = _hints(maker)
+        require_usable(maker, hints.get("return"), shared=shared)
         for name, parameter in signature.parameters.items():
             if name in given or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 continue
@@ -184,12 +191,27 @@ class Services:
 
         def make(*args: Any, **kwargs: Any) -> Any:
             try:
-                return maker(*args, **kwargs)
+                return self._call(maker, hints, args, kwargs)
             except Exception as error:
                 raise ConfigError(f"Building {title} failed: {describe(error)}") from error
 
         lifetime = providers.ThreadSafeSingleton if shared else providers.Factory
         return lifetime(make, *args, **kwargs)
+
+    def _call(self, maker: Any, hints: Mapping[str, Any], args: Any, kwargs: Any) -> Any:
+        made = maker(*args, **kwargs)
+        return self._resources.open(made) if opens_resource(maker, hints.get("return")) else made
+
+    def _method_of(self, owner: Provider, name: str, *, shared: bool) -> Callable[..., Any]:
+        """A factory that is a service's method, which is known only once that service is built."""
+
+        def call_method(*args: Any, **kwargs: Any) -> Any:
+            method = getattr(owner(), name)
+            hints = _hints(method)
+            require_usable(method, hints.get("return"), shared=shared)
+            return self._call(method, hints, args, kwargs)
+
+        return call_method
 
     def _define(self, name: str, definition: ServiceConfig) -> Provider:
         if definition.alias:
@@ -201,7 +223,7 @@ class Services:
             owner, method = factory
             if str(owner).startswith("@"):
                 provider = self.provider(owner[1:])
-                factory = lambda *args, **kwargs: getattr(provider(), method)(*args, **kwargs)  # noqa: E731
+                factory = self._method_of(provider, method, shared=definition.shared)
             else:
                 factory = f"{owner}.{method}"
         maker = import_object(factory) if factory else maker
@@ -264,6 +286,7 @@ def _hints(maker: Any) -> dict[str, Any]:
 
 
 def _product_of(maker: Any) -> Any:
-    product = maker if isinstance(maker, type) else _hints(maker).get("return")
-    # A resource is a generator that yields the service.
-    return next(iter(get_args(product)), None) if inspect.isgeneratorfunction(maker) else product
+    if isinstance(maker, type):
+        return maker
+    returns = _hints(maker).get("return")
+    return yielded_type(returns) if opens_resource(maker, returns) else returns

@@ -14,6 +14,7 @@ from bridge.serializer.formats import SYMFONY_FORMAT
 from bridge.text import qualified_name
 from bridge.transports.base import Transport, TransportContext
 from bridge.transports.in_memory import SyncTransport
+from bridge.transports.topology import Topology
 from bridge.worker.rate_limit import Rate
 from bridge.worker.retry import MultiplierRetryStrategy, RetryStrategy
 from bridge.worker.source import Source
@@ -68,10 +69,16 @@ class TransportBuilder:
             peer_is_symfony=config.peer == "symfony",
             requires_transaction=config.require_transaction,
         )
+        _require_use_of_binding_keys(sender.transport.topology, config)
         with settings.at("transports", name, "retry_strategy"):
             retry_strategy = self._retry_strategy(config.retry_strategy)
         with settings.at("transports", name, "rate_limiter"):
             rate = self._rate(config.rate_limiter)
+            if rate and not sender.transport.topology.queues:
+                raise ConfigError(
+                    f"A rate_limiter slows workers, and '{name}' only sends. Move it to the "
+                    "transport that consumes these messages."
+                )
         ignores_unknown = config.unknown_messages == "ignore"
         return Source(sender, retry_strategy, ignores_unknown=ignores_unknown, rate=rate)
 
@@ -150,6 +157,28 @@ class TransportBuilder:
         if not source.queues or isinstance(source.transport, SyncTransport):
             raise ConfigError(f"The transport '{name}' has no queue to keep messages in.")
         return source
+
+
+def narrowly_bound_queues(topology: Topology) -> list[str]:
+    """Those whose binding keys ask for only some of the messages."""
+    queues = topology.queues.items()
+    return [
+        name for name, queue in queues if any(queue.binding_keys) and "#" not in queue.binding_keys
+    ]
+
+
+def _require_use_of_binding_keys(topology: Topology, config: TransportConfig) -> None:
+    if topology.exchange and "type" in topology.exchange_options.model_fields_set:
+        return  # Whoever writes `type: fanout` has chosen an exchange that ignores keys.
+    if config.peer or (topology.exchange and "queues" not in config.options):
+        return  # PHP reads the same options or DSN, and accepts them. `lint` warns.
+    if queues := narrowly_bound_queues(topology):
+        raise ConfigError(
+            f"The queue '{queues[0]}' would get every message, since binding_keys need a topic or "
+            f"direct exchange. Add `exchange: {{name: {topology.exchange or 'events'}, type: "
+            "topic}` under `options:`, or remove the keys.",
+            path=("options", "queues", queues[0], "binding_keys"),
+        )
 
 
 def _require_methods(service: object, *methods: str) -> None:

@@ -30,6 +30,8 @@ class ConfigTree:
         self.root = root
         self.environment = read_environment(root, variables or {})
         self.data: dict[str, Any] = {}
+        #: The transports for which `do_without_brokers` made up a DSN.
+        self.transports_without_dsn: set[str] = set()
         self._places: dict[KeyPath, str] = {}
 
     @classmethod
@@ -70,6 +72,7 @@ class ConfigTree:
                 if isinstance(entry, Mapping) and placeholders.lacks_variable(entry.get("dsn")):
                     variable = re.sub(r"\W", "", entry["dsn"])
                     transports[name] = {**entry, "dsn": f"unknown://{variable}"}
+                    self.transports_without_dsn.add(str(placeholders.resolve(name)))
 
     @contextmanager
     def at(self, *path: str | int) -> Iterator[None]:

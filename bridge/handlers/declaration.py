@@ -1,11 +1,13 @@
 """How users mark their code as handlers."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar, overload
 
 from bridge.errors import ConfigError
-from bridge.text import qualified_name, suggest
+from bridge.text import SECOND, AnyDuration, duration_in, qualified_name, suggest
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
@@ -32,13 +34,29 @@ class HandlerOptions:
                 raise ConfigError(f"{owner} has no option '{name}'. {suggest(name, known)}")
             if name == "priority" and not isinstance(value, int):
                 raise ConfigError(f"The priority of {owner} must be an integer, not {value!r}.")
-            if name == "batch_timeout" or (name in ("batch_size", "timeout") and value is not None):
-                kind = int if name == "batch_size" else int | float
-                if not isinstance(value, kind) or not value > 0:
-                    raise ConfigError(
-                        f"The {name} of {owner} must be a positive number, not {value!r}."
-                    )
-        return cls(**options)
+        size = options.get("batch_size")
+        if size is not None and not (isinstance(size, int) and size > 0):
+            raise ConfigError(f"The batch_size of {owner} must be a positive number, not {size!r}.")
+        parsed = dict(options)
+        if options.get("timeout") is not None:
+            parsed["timeout"] = _seconds(options["timeout"], f"The timeout of {owner}")
+        if "batch_timeout" in options:
+            subject = f"The batch_timeout of {owner}"
+            parsed["batch_timeout"] = _seconds(options["batch_timeout"], subject)
+            if size is None and parsed["batch_timeout"] != cls.batch_timeout:
+                raise ConfigError(f"{subject} needs a batch_size. Add one, or remove the timeout.")
+        return cls(**parsed)
+
+
+def _seconds(duration: Any, subject: str) -> float:
+    with suppress(ValueError):
+        seconds = duration_in(SECOND, duration)
+        if isinstance(seconds, int | float) and seconds > 0:
+            return seconds
+    raise ConfigError(
+        f"{subject} must be a positive number of seconds, or a duration such as '90s', "
+        f"not {duration!r}."
+    )
 
 
 class Subscriber:
@@ -63,14 +81,19 @@ def handler(
     from_transport: str | None = None,
     priority: int = 0,
     batch_size: int | None = None,
-    batch_timeout: float = 1.0,
-    timeout: float | None = None,
+    batch_timeout: AnyDuration = 1.0,
+    timeout: AnyDuration | None = None,
 ) -> Callable[[Target], Target]: ...
 def handler(target: Any = None, /, **options: Any) -> Any:
     """Mark a function, method or class as the handler of what its first parameter accepts."""
 
     def mark(target: Target) -> Target:
         parsed = HandlerOptions.parse(options, qualified_name(target))
+        if parsed.method and inspect.isroutine(target) and parsed.method != target.__name__:
+            raise ConfigError(
+                f"{qualified_name(target)} is itself what would be called, so remove "
+                f"method={parsed.method!r}, or move the decorator to the class."
+            )
         setattr(target, _MARK, (*marks_of(target), parsed))
         return target
 

@@ -27,10 +27,18 @@ class Handler:
     needs: dict[str, Any]
     load: Callable[[], Callable[..., Any]]
 
+    @property
+    def takes_session(self) -> bool:
+        return any(map(is_session_class, self.needs.values()))
+
     @cached_property
     def function(self) -> Callable[..., Any]:
         """Built on first use, so that a process that only publishes builds no subscriber."""
         return self.load()
+
+
+def is_session_class(kind: Any) -> bool:
+    return isinstance(kind, type) and qualified_name(kind) in SESSION_CLASSES
 
 
 def declares_handlers(candidate: object) -> bool:

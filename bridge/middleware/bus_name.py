@@ -12,7 +12,7 @@ class BusNameMiddleware(ChainedMiddleware):
     def before(self, call_next: CallNext) -> CallNext:
         def stamp(envelope: Envelope) -> Envelope:
             if not envelope.stamps or envelope.last(BusNameStamp) is None:
-                envelope = envelope.with_stamps(self._stamp)
+                envelope = envelope.with_own_stamp(self._stamp)
             return call_next(envelope)
 
         return stamp

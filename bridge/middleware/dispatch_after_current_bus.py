@@ -1,9 +1,11 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 
+from bridge.correlation import correlation_of
 from bridge.envelope import Envelope
 from bridge.errors import HandlerFailed
 from bridge.middleware.base import CallNext, ChainedMiddleware
+from bridge.middleware.stamp_checks import require_no_delay
 from bridge.routing.outgoing import current_transaction
 from bridge.stamps import DispatchAfterCurrentBusStamp, HandledStamp
 from bridge.text import qualified_name
@@ -55,9 +57,15 @@ class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
     ) -> Envelope:
         if envelope.last(DispatchAfterCurrentBusStamp) is None:
             return call_next(envelope)
-        if current_transaction() and self._is_only_sent(envelope):
+        if not self._is_only_sent(envelope):
+            # Refused now, while the handler can still fail without having had its effect.
+            require_no_delay(envelope)
+        elif current_transaction():
             # The transaction holds it back as well, and does not lose it in a crash.
             return call_next(envelope)
+        if correlation := correlation_of(envelope):
+            # The block that gave the id may have ended by the time that the message leaves.
+            envelope = envelope.with_stamps(correlation)
         waiting.append((envelope, call_next))
         return envelope
 

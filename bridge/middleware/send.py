@@ -1,25 +1,30 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from bridge import headers as header_names
 from bridge.envelope import Envelope
 from bridge.errors import NoSenderForMessage, require_known
 from bridge.handlers.registry import HandlerRegistry
 from bridge.messages import name_of
 from bridge.middleware.base import CallNext, ChainedMiddleware
+from bridge.middleware.stamp_checks import require_no_delay, require_priorities
 from bridge.routing.outgoing import Outgoing, current_transaction
 from bridge.routing.router import Router
 from bridge.routing.sender import Sender, new_message_id
 from bridge.stamps import (
+    HeadersStamp,
     MessageIdStamp,
     QueryStamp,
     ReceivedStamp,
     SentStamp,
+    StampKinds,
     TransactionStamp,
     TransportNamesStamp,
 )
 from bridge.transports.in_memory import SyncTransport
 
-_OVERRIDES_ROUTING = {ReceivedStamp, QueryStamp, TransportNamesStamp}
+_OVERRIDES_ROUTING = StampKinds(ReceivedStamp, QueryStamp, TransportNamesStamp)
+_HOLDS_PACKETS = StampKinds(TransactionStamp, Outgoing)
 
 
 class _Way(NamedTuple):
@@ -52,13 +57,15 @@ class SendMiddleware(ChainedMiddleware):
             way = self._way_of(envelope)
             if way is None:
                 return call_next(envelope)
+            if way.sync_names:
+                self._require_fit_for_sync(envelope, way.sync_names)
             if envelope.last(MessageIdStamp) is None:
-                envelope = envelope.with_stamps(MessageIdStamp(new_message_id()))
+                envelope = envelope.with_own_stamp(MessageIdStamp(new_message_id()))
             if way.senders:
                 self._send(envelope, way.senders)
             sent = envelope.with_stamps(*way.stamps)
             for name in way.sync_names:
-                sent = call_next(sent.with_stamps(ReceivedStamp(name, name, {})))
+                sent = call_next(sent.with_stamps(ReceivedStamp(name, name, _headers_of(sent))))
             return sent
 
         return send
@@ -71,13 +78,30 @@ class SendMiddleware(ChainedMiddleware):
         way = self._way_of(envelope)
         return [stamp.transport_name for stamp in way.stamps] if way else []
 
+    def _require_fit_for_sync(self, envelope: Envelope, sync_names: list[str]) -> None:
+        require_no_delay(envelope, sync_names[0])
+        is_held = envelope.last(TransactionStamp) or envelope.last(Outgoing)
+        if not is_held and not current_transaction():
+            for name in sync_names:
+                self._senders[name].require_no_transaction()
+
     def _send(self, envelope: Envelope, senders: list[Sender]) -> None:
         # Everything is packed first, so that a refusal by one transport sends to none.
         packed = [(sender, sender.pack(envelope)) for sender in senders]
-        stamp, transaction = envelope.last(TransactionStamp), current_transaction()
+        if header_names.PRIORITY in packed[0][1].headers:
+            require_priorities(envelope, senders)
+        stamp: Any = None
+        chunk: Any = None
+        for candidate in envelope.stamps:
+            kind = _HOLDS_PACKETS[type(candidate)]
+            if kind is TransactionStamp:
+                stamp = candidate
+            elif kind is Outgoing:
+                chunk = candidate
+        transaction = current_transaction()
         if transaction and (stamp is None or stamp.session is transaction.session):
             transaction.add(packed)
-        elif (chunk := envelope.last(Outgoing)) and chunk.is_open:
+        elif chunk and chunk.is_open:
             chunk.add(packed)
         else:
             alone = Outgoing()
@@ -87,16 +111,16 @@ class SendMiddleware(ChainedMiddleware):
     def _way_of(self, envelope: Envelope) -> _Way | None:
         chosen: Any = None
         for stamp in envelope.stamps:
-            if type(stamp) in _OVERRIDES_ROUTING:
+            if _OVERRIDES_ROUTING[type(stamp)]:
                 chosen = stamp
         if chosen is None:
             message_class = type(envelope.message)
             if message_class not in self._ways:
                 self._ways[message_class] = self._route(message_class)
             return self._ways[message_class]
-        if type(chosen) is TransportNamesStamp:
+        if _OVERRIDES_ROUTING[type(chosen)] is TransportNamesStamp:
             names = chosen.transport_names
-            return self._way_through([names] if isinstance(names, str) else names)
+            return self._way_through([names] if isinstance(names, str) else [*dict.fromkeys(names)])
         return None
 
     def _route(self, message_class: type) -> _Way | None:
@@ -116,3 +140,11 @@ class SendMiddleware(ChainedMiddleware):
         sync_names = [it for it in names if type(self._senders[it].transport) is SyncTransport]
         senders = [self._senders[name] for name in names if name not in sync_names]
         return _Way(senders, sync_names, tuple(map(SentStamp, names)))
+
+
+def _headers_of(envelope: Envelope) -> dict[str, Any]:
+    """The plain headers that a handler would find if the message had crossed a broker."""
+    headers: dict[str, Any] = {}
+    for stamp in envelope.all(HeadersStamp):
+        headers |= stamp.headers
+    return headers

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from bridge import headers as names
@@ -16,13 +16,21 @@ from bridge.routing.resolvers import RoutingKeyResolver
 from bridge.routing.unrouted import UnroutedKeeper
 from bridge.serializer import Serializer
 from bridge.serializer.php import require_readable_by_php
-from bridge.stamps import DelayStamp, HeadersStamp, MessageIdStamp, PriorityStamp, RoutingKeyStamp
+from bridge.stamps import (
+    DelayStamp,
+    HeadersStamp,
+    MessageIdStamp,
+    PriorityStamp,
+    RoutingKeyStamp,
+    StampKinds,
+)
 from bridge.text import shorten
 from bridge.transports.base import Packet, Transport
+from bridge.transports.in_memory import broker_has_priorities
 from bridge.transports.options import MAX_ROUTING_KEY_BYTES
 
 _MAX_HEADER_BYTES = 32 * 1024
-_TRAVELLING = {MessageIdStamp, RoutingKeyStamp, DelayStamp, PriorityStamp, HeadersStamp}
+_TRAVELLING = StampKinds(MessageIdStamp, RoutingKeyStamp, DelayStamp, PriorityStamp, HeadersStamp)
 _RESERVED_HEADERS = (names.ANY_STAMP_PREFIX, names.OWN_PREFIX)
 
 
@@ -61,31 +69,49 @@ class Sender:
             serializer = inner
         return serializer
 
+    @cached_property
+    def has_priorities(self) -> bool:
+        """Whether a message from here may reach a queue that orders by priority."""
+        topology = self.transport.topology
+        if not broker_has_priorities(self.transport):
+            return False
+        if topology.exchange or not topology.options.auto_setup:
+            return True  # Others declare queues, which cannot be seen from here.
+        # Since RabbitMQ 4, a quorum queue has priorities without asking for them.
+        return any(
+            "x-max-priority" in queue.arguments or queue.arguments.get("x-queue-type") == "quorum"
+            for queue in topology.queues.values()
+        )
+
     def pack(self, envelope: Envelope) -> Packet:
         """The packet for `first_stop`. Raises `InvalidMessage` rather than make a bad one."""
         body, headers = self.serializer.encode(envelope)
         packet = Packet(body, headers)
         name = envelope.message.message_name
         key = None
+        stamp: Any
         for stamp in envelope.stamps:
-            if type(stamp) not in _TRAVELLING:
+            kind = _TRAVELLING[type(stamp)]
+            if kind is None:
                 continue
-            if isinstance(stamp, MessageIdStamp):
+            if kind is MessageIdStamp:
                 headers[names.MESSAGE_ID] = _short(stamp.message_id, "message id")
-            elif isinstance(stamp, RoutingKeyStamp):
-                key = stamp.routing_key
-            elif isinstance(stamp, DelayStamp):
+            elif kind is RoutingKeyStamp:
+                key = _short(stamp.routing_key, "routing key")
+            elif kind is DelayStamp:
                 packet.delay = stamp.delay
-            elif isinstance(stamp, PriorityStamp):
+            elif kind is PriorityStamp:
                 headers[names.PRIORITY] = stamp.priority
-            elif isinstance(stamp, HeadersStamp):
+            elif kind is HeadersStamp:
                 headers |= _plain_headers(stamp.headers)
         if correlation := correlation_of(envelope):
             headers[names.CORRELATION_ID] = _short(correlation.correlation_id, "correlation id")
             if correlation.causation_id:
                 headers[names.CAUSATION_ID] = _short(correlation.causation_id, "causation id")
-        if key := self.default_key(envelope.message) if key is None else key:
-            headers[names.ROUTING_KEY] = _short(key, "routing key")
+        if key is None and (key := self.default_key(envelope.message)):
+            _short(key, "routing key")
+        if key:
+            headers[names.ROUTING_KEY] = key
         if len(body) > self._max_bytes:
             raise InvalidMessage(
                 f"{name} has {len(body)} bytes, and '{self.name}' takes {self._max_bytes}. Send a "

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from bridge.routing.topics import Binding
 from bridge.transports.base import Packet, Transport
-from bridge.transports.in_memory import InMemoryBroker, InMemoryTransport
+from bridge.transports.in_memory import InMemoryBroker, InMemoryTransport, broker_has_priorities
 from bridge.transports.storing import Placement
 
 
@@ -35,6 +35,7 @@ class StandIn(InMemoryTransport):
         self._name = name
         self._departures = departures
         self.is_sql = real.is_sql
+        self.has_priorities = broker_has_priorities(real)
         self._held: list[tuple[list[Placement], Callable[[], bool]]] = []
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:

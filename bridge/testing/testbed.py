@@ -4,9 +4,8 @@ import asyncio
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +19,12 @@ from bridge.messenger import Messenger
 from bridge.serializer import Serializer
 from bridge.stamps import MessageIdStamp
 from bridge.testing.stand_in import Departure, StandIn
+from bridge.text import SECOND, AnyDuration, duration_in
 from bridge.transports.base import Transport, TransportContext
 from bridge.transports.in_memory import InMemoryBroker, SyncTransport
 from bridge.worker.events import MessageFailed
 from bridge.worker.stored import StoredMessage
 from bridge.worker.worker import EMPTY
-
-Duration = float | timedelta
 
 
 @dataclass(frozen=True)
@@ -76,11 +74,11 @@ class Testbed(ExitStack):
     def broker(self, place: str) -> InMemoryBroker:
         return self._brokers.setdefault(place, InMemoryBroker(clock=lambda: self._now))
 
-    def advance(self, duration: Duration) -> None:
+    def advance(self, duration: AnyDuration) -> None:
         """Let so many seconds pass. What falls due is handled by the next `drain`."""
         self._now += _seconds(duration)
 
-    def drain(self, *, within: Duration = 0, raise_errors: bool = True) -> int:
+    def drain(self, *, within: AnyDuration = 0, raise_errors: bool = True) -> int:
         """Handle what is due in every application, and what follows. Returns how many.
 
         `within` lets that much time pass meanwhile. Without `raise_errors`, a handler's error
@@ -96,7 +94,7 @@ class Testbed(ExitStack):
             due_times = (at for it in self._brokers.values() for at in it.due_times())
             self._now = min([end, *(at for at in due_times if at > self._now)])
 
-    async def drain_async(self, *, within: Duration = 0, raise_errors: bool = True) -> int:
+    async def drain_async(self, *, within: AnyDuration = 0, raise_errors: bool = True) -> int:
         """For async tests: `drain` in another thread."""
         return await asyncio.to_thread(self.drain, within=within, raise_errors=raise_errors)
 
@@ -204,11 +202,14 @@ class _Remembering:
         return self.serializer.decode(body, headers)
 
 
-def _seconds(duration: Duration) -> float:
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if not seconds >= 0:
-        raise ValueError(f"Time cannot pass by {duration!r}. Give seconds, or a timedelta.")
-    return seconds
+def _seconds(duration: AnyDuration) -> float:
+    with suppress(ValueError):
+        seconds = duration_in(SECOND, duration)
+        if seconds >= 0:
+            return seconds
+    raise ValueError(
+        f"Time cannot pass by {duration!r}. Give seconds, a timedelta, or text such as '90s'."
+    )
 
 
 def _require_own_modules(root: Path, other_root: Path) -> None:

@@ -28,7 +28,6 @@ _BUILT_IN = {
     "redis": "bridge.transports.redis.transport:RedisTransport",
     "rediss": "bridge.transports.redis.transport:RedisTransport",
     "sqlite": _SQL,
-    "unknown": "bridge.transports.in_memory:UnknownTransport",
     "sync": "bridge.transports.in_memory:SyncTransport",
 }
 
@@ -51,6 +50,6 @@ def _class_for(scheme: str) -> Any:
 
     plugins = entry_points(group=ENTRY_POINTS)
     if scheme not in plugins.names:
-        known = {*_BUILT_IN, *plugins.names} - {"unknown"}
+        known = {*_BUILT_IN, *plugins.names}
         raise ConfigError(f"No transport has the scheme '{scheme}://'. {suggest(scheme, known)}")
     return plugins[scheme].load()

@@ -9,12 +9,13 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from bridge.headers import CRASHES
+from bridge.errors import MessageRejected
+from bridge.headers import CRASHES, PRIORITY, as_count
 from bridge.routing.topics import Binding
-from bridge.transports.base import Counts, Delivery, Receiver, State, TransportContext
+from bridge.transports.base import Counts, Delivery, Receiver, State, Transport, TransportContext
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import Options
-from bridge.transports.storing import ListingTransport, Placement, PollingReceiver
+from bridge.transports.storing import ListingTransport, Placement, PollingReceiver, StoringTransport
 from bridge.transports.topology import Topology
 
 
@@ -56,13 +57,21 @@ class InMemoryBroker:
 class InMemoryTransport(ListingTransport):
     """Transports of one messenger share a broker if their DSNs are the same."""
 
+    #: A queue that declares `x-max-priority` orders by it, as on RabbitMQ.
+    has_priorities = True
+
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
         # Symfony's `serialize` is accepted: messages here always pass through the serializer.
         query = {key: value for key, value in dsn.query.items() if key != "serialize"}
         parsed = Options.combine(options, query, block=options)
-        # As in Symfony, two bare in-memory transports are two queues.
-        topology = Topology.of(parsed, context.transport_name)
+        topology = Topology.of(parsed, self._default_queue(dsn, options, context))
         self._attach(repr(dsn), topology, context.shared.setdefault(repr(dsn), InMemoryBroker()))
+
+    def _default_queue(
+        self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext
+    ) -> str:
+        """As in Symfony, two bare in-memory transports are two queues."""
+        return context.transport_name
 
     def _attach(self, address: str, topology: Topology, broker: InMemoryBroker) -> None:
         super().__init__(address, topology)
@@ -138,6 +147,10 @@ class InMemoryTransport(ListingTransport):
 class SyncTransport(InMemoryTransport):
     """Never holds a message: the send middleware sees it, and has the message handled at once."""
 
+    def _store(self, placements: Sequence[Placement]) -> None:
+        """Reached by what bypasses the bus, such as a relay. No worker would ever read it."""
+        raise MessageRejected("sync:// cannot hold a message. Give the transport a broker's DSN.")
+
 
 class UnknownTransport(InMemoryTransport):
     """Stands for a DSN that is not set, where nothing will connect. It could be any broker."""
@@ -148,6 +161,24 @@ class UnknownTransport(InMemoryTransport):
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
         super().__init__(dsn, {**options, "keep_handled": None}, context)
 
+    def _default_queue(
+        self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext
+    ) -> str:
+        """On a real broker, transports that have one DSN and choose no queue share the default."""
+        choosing_nothing = Options.model_fields.keys() - {"exchange", "queues", "queue_name"}
+        given = {name for name, value in options.items() if value is not None}
+        if not given <= choosing_nothing:
+            return context.transport_name
+        name: str = context.shared.setdefault(("default queue", repr(dsn)), context.transport_name)
+        return name
+
+
+def broker_has_priorities(transport: Transport) -> bool:
+    """The brokers for which we do the routing keep each queue in the order of arrival."""
+    if isinstance(transport, InMemoryTransport):
+        return transport.has_priorities
+    return not isinstance(transport, StoringTransport)
+
 
 class _InMemoryReceiver(PollingReceiver):
     def __init__(self, transport: InMemoryTransport, queue: str) -> None:
@@ -155,6 +186,9 @@ class _InMemoryReceiver(PollingReceiver):
         self._changed = transport.broker.changed
         self._clock = transport.broker.clock
         self._stored = transport.broker.queues[queue]
+        self._max_priority = 0
+        if transport.has_priorities and (options := transport.topology.queues.get(queue)):
+            self._max_priority = int(options.arguments.get("x-max-priority", 0))
 
     def receive(self, limit: int, timeout: float) -> list[Delivery]:
         # Held from the claim into the wait, so that a send between them is not slept through.
@@ -169,18 +203,34 @@ class _InMemoryReceiver(PollingReceiver):
                 break
             if number not in stored.reserved:
                 taken.append((number, True))
-        passed_over = []
-        while len(taken) < limit and stored.waiting and stored.waiting[0][0] <= now:
-            due_at, number = heappop(stored.waiting)
-            if number in stored.reserved:
-                passed_over.append((due_at, number))
-            elif number in stored.messages:
-                taken.append((number, False))
-        for entry in passed_over:
-            heappush(stored.waiting, entry)
+        taken += [(number, False) for number in self._take_due(limit - len(taken), now)]
         for number, _ in taken:
             self._lease(number)
         return [replace(stored.messages[number], redelivered=again) for number, again in taken]
+
+    def _take_due(self, limit: int, now: float) -> list[int]:
+        stored = self._stored
+        # With priorities, any message that is due may be the next.
+        wanted = len(stored.waiting) if self._max_priority else limit
+        due: list[int] = []
+        passed_over = []
+        while len(due) < wanted and stored.waiting and stored.waiting[0][0] <= now:
+            _, number = heappop(stored.waiting)
+            if number not in stored.messages:
+                continue
+            if number in stored.reserved:
+                passed_over.append(number)
+            else:
+                due.append(number)
+        if self._max_priority:
+            due.sort(key=self._priority_of, reverse=True)
+        for number in passed_over + due[limit:]:
+            heappush(stored.waiting, (stored.due_at[number], number))
+        return due[:limit]
+
+    def _priority_of(self, number: int) -> int:
+        priority = as_count(self._stored.messages[number].headers.get(PRIORITY))
+        return min(priority, self._max_priority)
 
     def _wait(self, timeout: float) -> None:
         self._changed.wait(min(timeout, self._poll_interval))
