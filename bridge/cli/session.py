@@ -48,14 +48,7 @@ class Session:
 
     @cached_property
     def messenger(self) -> "Messenger":
-        from bridge.messenger import Messenger
-
-        if not self.host and not self.config.is_file():
-            raise ConfigError(
-                f"There is no file {self.config}. Name yours with -c FILE or in MESSENGER_CONFIG, "
-                "or run `messenger init`."
-            )
-        messenger = self.host.get_messenger() if self.host else Messenger.from_yaml(self.config)
+        messenger = self.host.get_messenger() if self.host else self._load()
         # Messages are short-lived, and come by the thousand. Python's defaults would search for
         # cycles several times in each batch, and among all the modules too.
         gc.freeze()
@@ -63,6 +56,24 @@ class Session:
         # While handlers compute, the I/O threads wait this long after each of their system calls.
         sys.setswitchinterval(0.00025)
         return messenger
+
+    def _load(self) -> "Messenger":
+        from bridge.messenger import Messenger
+
+        try:
+            if not self.config.is_file():
+                raise ConfigError(
+                    f"There is no file {self.config}. Name yours with -c FILE or in "
+                    "MESSENGER_CONFIG, or run `messenger init`."
+                )
+            return Messenger.from_yaml(self.config)
+        except ConfigError as error:
+            folders = self.config.absolute().parents[:3]
+            if not any((folder / "manage.py").is_file() for folder in folders):
+                raise
+            hint = "In a Django project, run `python manage.py messenger COMMAND`."
+            problem = f"{error.problem} {hint}"
+            raise ConfigError(problem, path=error.path, where=error.where) from error.__cause__
 
     def command(self, *arguments: object) -> list[str]:
         """The command line of a child process with the same configuration."""

@@ -62,10 +62,11 @@ class Inlet(Endpoint):
     is_only_sent_to: bool
 
     def takes(self, outlet: Outlet, binding_keys: Sequence[str] | None = None) -> bool:
-        if (self.place, self.exchange) != (outlet.place, outlet.exchange):
+        if self.place != outlet.place:
             return False
-        if not self.exchange:
-            return self.queue in outlet.queues
+        if not self.exchange or self.exchange != outlet.exchange:
+            # A sender reaches its own queues, whichever exchange their consumer adds.
+            return outlet.exchange_type == "fanout" and self.queue in outlet.queues
         if self.exchange_type == "headers":
             return True  # It routes by what callers add, which cannot be seen here.
         pairs = frozenset((self.queue, key) for key in binding_keys or self.binding_keys or [""])

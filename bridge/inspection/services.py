@@ -12,7 +12,8 @@ from functools import partial
 from pathlib import Path
 
 from bridge.inspection.contract import Contract, Inlet, Outlet, Reading, Sample
-from bridge.inspection.lint import Finding, findings_for
+from bridge.inspection.findings import Finding
+from bridge.inspection.lint import findings_for
 from bridge.messenger import Messenger
 
 Opener = Callable[[], Messenger]
