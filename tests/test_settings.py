@@ -8,6 +8,7 @@ from sqlalchemy.orm import Session
 
 from bridge import ConfigError, Messenger, RecoverableError, handler
 from bridge.config.tree import ConfigTree
+from bridge.inspection.contract import Contract
 from bridge.inspection.lint import findings_for
 from bridge.stamps import DelayStamp
 from tests.support.apps import Ping, local, queued
@@ -193,6 +194,16 @@ def test_in_the_testbed_a_transport_without_an_exchange_reaches_only_its_queues(
     messenger.dispatch(Ping())
 
     assert messenger.drain() == 1
+
+
+def test_a_plain_sender_meets_a_consumer_that_binds_the_same_queue_for_symfony():
+    jobs = {"queue_name": "jobs"}
+    plain = {"dsn": RABBITMQ, "options": jobs | {"exchange": {"name": ""}}}
+    producer = local(transports={"jobs": plain}, routing={Ping: "jobs"})
+    consumer = queued(ignore, transport={"dsn": RABBITMQ, "options": jobs, "peer": "symfony"})
+    [outlet], [inlet] = Contract(producer).outlets(), Contract(consumer).inlets()
+
+    assert inlet.takes(outlet)
 
 
 @pytest.mark.parametrize(

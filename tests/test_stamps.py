@@ -16,9 +16,11 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 from bridge import (
     ConfigError,
     Envelope,
+    HandlerFailed,
     InvalidMessage,
     MessageBus,
     MessageRejected,
+    Messenger,
     NoHandlerForMessage,
     UnsupportedMessage,
 )
@@ -255,6 +257,19 @@ def test_a_class_or_a_list_in_the_messages_place_is_named(given, fix):
 def test_a_stamp_is_refused_on_a_bus_without_its_middleware(stamp):
     with pytest.raises(ConfigError, match="needs the middleware"):
         queued(ignore, buses=ONLY_HANDLES).dispatch(Ping(), stamp)
+
+
+def test_a_handler_on_a_bus_without_the_middleware_cannot_defer_to_another_bus():
+    def defer(message: Ping, messenger: Messenger):
+        messenger.dispatch(Pong(1))
+        messenger.dispatch(Pong(2), AFTER)
+
+    messenger = queued(defer, buses=ONLY_HANDLES | {"main": None}, default_bus="main")
+
+    with pytest.raises(HandlerFailed, match="on the bus of the running handler"):
+        messenger.bus("bare").dispatch(Ping())
+
+    assert len(stored(messenger)) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,11 @@ from contextvars import ContextVar
 
 from bridge.correlation import correlation_of
 from bridge.envelope import Envelope
-from bridge.errors import HandlerFailed
+from bridge.errors import ConfigError, HandlerFailed
 from bridge.middleware.base import CallNext, ChainedMiddleware
 from bridge.middleware.stamp_checks import require_no_delay
 from bridge.routing.outgoing import current_transaction
-from bridge.stamps import DispatchAfterCurrentBusStamp, HandledStamp
+from bridge.stamps import DelayStamp, DispatchAfterCurrentBusStamp, HandledStamp
 from bridge.text import qualified_name
 
 
@@ -22,6 +22,10 @@ class Deferred(list[tuple[Envelope, CallNext]]):
 
 deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
 
+#: Stands in `deferred` while a handler runs on a bus that lacks this middleware.
+NOBODY_WAITS = Deferred()
+NOBODY_WAITS.is_open = False
+
 
 class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
     def __init__(self, is_only_sent: Callable[[Envelope], bool]) -> None:
@@ -32,6 +36,8 @@ class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
             waiting = deferred.get()
             if waiting is not None and waiting.is_open:
                 return self._dispatch_nested(envelope, call_next, waiting)
+            if waiting is NOBODY_WAITS:
+                return dispatch_under_bare_bus(envelope)
             waiting = Deferred()
             waiting.is_open = True
             deferred.set(waiting)  # Once it is closed it counts as none, so it needs no reset.
@@ -50,6 +56,18 @@ class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
                 waiting.is_open = False
                 waiting.clear()
 
+        def dispatch_under_bare_bus(envelope: Envelope) -> Envelope:
+            if envelope.last(DispatchAfterCurrentBusStamp):
+                raise ConfigError(
+                    "A DispatchAfterCurrentBusStamp needs the middleware "
+                    "'dispatch_after_current_bus' on the bus of the running handler. Add it there."
+                )
+            token = deferred.set(None)
+            try:
+                return dispatch(envelope)
+            finally:
+                deferred.reset(token)
+
         return dispatch
 
     def _dispatch_nested(
@@ -57,10 +75,10 @@ class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
     ) -> Envelope:
         if envelope.last(DispatchAfterCurrentBusStamp) is None:
             return call_next(envelope)
-        if not self._is_only_sent(envelope):
+        if envelope.last(DelayStamp) and not self._is_only_sent(envelope):
             # Refused now, while the handler can still fail without having had its effect.
             require_no_delay(envelope)
-        elif current_transaction():
+        if current_transaction() and self._is_only_sent(envelope):
             # The transaction holds it back as well, and does not lose it in a crash.
             return call_next(envelope)
         if correlation := correlation_of(envelope):

@@ -13,7 +13,7 @@ from bridge.errors import HandlerFailed, NoHandlerForMessage
 from bridge.handlers.discovery import Handler
 from bridge.handlers.registry import HandlerRegistry
 from bridge.middleware.base import CallNext, ChainedMiddleware
-from bridge.middleware.dispatch_after_current_bus import Deferred, deferred
+from bridge.middleware.dispatch_after_current_bus import NOBODY_WAITS, Deferred, deferred
 from bridge.middleware.stamp_checks import require_no_delay, require_use_of_transaction
 from bridge.stamps import (
     CorrelationStamp,
@@ -88,7 +88,7 @@ class HandleMiddleware(ChainedMiddleware):
         for handler in handlers:
             own = Deferred()
             own.is_open = True
-            token = deferred.set(own if outer is not None else None)
+            token = deferred.set(own if outer is not None else NOBODY_WAITS)
             try:
                 result = self._call(handler, envelope, limit)
             except Exception as error:
