@@ -1,6 +1,6 @@
 """What dispatch accepts arrives equal and of the same types. The rest is refused with the fix."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import InitVar, dataclass, field
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
@@ -81,6 +81,7 @@ UNSOUND_TYPES = [
     (dict[Level, int], {Level.LOW: 2}, "could not read it"),
     (Paper, Paper.A4, "could not read it"),
     (Rate, Rate.FULL, "could not read it"),
+    (Sequence[int], (1,), r"would arrive as \[1\]"),
     (Iterable[int], [1], "would arrive as"),
     (Annotated[Decimal, PlainSerializer(round)], Decimal("1.5"), r"as Decimal\('2'\)"),
 ]

@@ -1,6 +1,7 @@
 """Payloads that PHP, another service or an older version wrote."""
 
 import gzip
+from collections import deque
 from dataclasses import dataclass, field
 from datetime import date
 from decimal import Decimal
@@ -85,6 +86,7 @@ def test_a_value_that_does_not_fit_its_field_is_undecodable(annotation, text):
     [
         (list[str], '{"0": "red", "2": "sale"}', ["red", "sale"]),
         (list[str], '{"2": "a", "0": "b"}', ["a", "b"]),
+        (deque[int], '{"1": 5}', deque([5])),
         (set[int], '{"1": 5}', {5}),
         (tuple[int, ...] | None, '{"1": 5}', (5,)),
         (dict[str, list[int]], '{"a": {"3": 1}}', {"a": [1]}),

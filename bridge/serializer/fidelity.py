@@ -94,6 +94,8 @@ class _FieldTrials:
         for node in self._parts_of(field_type):
             if node["type"] == "generator":
                 return "an Iterable would arrive as an iterator. Annotate it as a list"
+            if node["type"] == "json-or-python" and node["json_schema"]["type"] == "list":
+                return "a tuple would arrive as a list. Annotate it as a list or as a tuple"
             if node["type"] == "dict":
                 node = {**node, "values_schema": ANY}
             values = self._doubtful_values(node)

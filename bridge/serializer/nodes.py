@@ -11,7 +11,7 @@ Rewrite = Callable[[Node], Any]
 CLASSES = ("dataclass", "model")
 OBJECTS = (*CLASSES, "typed-dict")
 #: Their items have one schema, and may be any number.
-COLLECTIONS = ("list", "set", "frozenset")
+COLLECTIONS = ("list", "set", "frozenset", "deque")
 ANY: Node = {"type": "any"}
 BYTES_AS_BASE64: Any = {"ser_json_bytes": "base64", "val_json_bytes": "base64"}
 
