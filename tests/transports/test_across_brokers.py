@@ -12,7 +12,7 @@ from bridge.testing.rig import wait_until
 from bridge.transports import Packet
 from bridge.worker.failures import Selection
 from chaos.proxy import Proxy
-from tests.support.apps import failures, on, running, stored
+from tests.support.apps import failures, local, on, running, stored
 from tests.support.servers import Beanstalkd, MariaDb, Redis
 
 
@@ -118,6 +118,23 @@ def test_due_times_ignore_time_zones_and_equal_messages_stay_distinct(rig, monke
 
     assert rig.numbers() == [100, 100]
     assert messenger.transport("work").count(rig.name("work")) == (0, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("dsn", "option", "value"),
+    [
+        ("redis://127.0.0.1:1?timeout=2m", "timeout", 120),
+        ("redis://127.0.0.1:1?read_timeout=0", "read_timeout", 0),
+        ("redis://127.0.0.1:1?claim_interval=90s", "claim_interval", 90_000),
+        ("redis://127.0.0.1:1?retry_interval=100", "retry_interval", 100),
+        ("beanstalkd://127.0.0.1:1?ttr=2m", "ttr", 120),
+        ("beanstalkd://127.0.0.1:1?timeout=500ms", "timeout", 0.5),
+    ],
+)
+def test_a_duration_may_be_text_and_a_number_keeps_its_unit(dsn, option, value):
+    transport = local(transports={"t": dsn}).transport("t")
+
+    assert getattr(transport.topology.options, option) == value
 
 
 def as_root(server, statement):

@@ -2,10 +2,11 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from bridge.transports.options.common import Name, Options, only
-from bridge.validation import Duration, OneOrMany, Section
+from bridge.transports.options.durations import SecondsOrZero
+from bridge.validation import Duration, Milliseconds, OneOrMany, Section
 
 
 class RedisTlsOptions(Section):
@@ -36,14 +37,14 @@ class RedisOptions(Options):
     sentinel_auth: str | None = None
     tls: bool = False
     ssl: RedisTlsOptions = Field(default_factory=RedisTlsOptions)
-    timeout: NonNegativeFloat = 0
-    read_timeout: NonNegativeFloat = 0
+    timeout: SecondsOrZero = 0
+    read_timeout: SecondsOrZero = 0
     stream_max_entries: Annotated[int, only(0, "trimming would delete unread messages")] = 0
     # These change nothing here: we connect lazily, claim often, and park what PHP would reject.
     lazy: bool = True
-    claim_interval: NonNegativeFloat = 60000
+    claim_interval: Milliseconds = 60000
     delete_after_reject: bool = True
     persistent_id: str | None = None
-    retry_interval: NonNegativeFloat = 0
+    retry_interval: Milliseconds = 0
 
     refused: ClassVar = {"cluster": "fan-out is atomic on one server only, so use Sentinel"}
