@@ -56,6 +56,23 @@ for _, key in ipairs(KEYS) do
 end
 """
 
+# KEYS: streams. ARGV: a group. A full server refuses XGROUP CREATE even for one that it has.
+CREATE_GROUP = """
+local function has_group(stream)
+    if redis.call('EXISTS', stream) == 0 then return false end
+    for _, flat in ipairs(redis.call('XINFO', 'GROUPS', stream)) do
+        if flat[2] == ARGV[1] then return true end
+    end
+    return false
+end
+
+for _, stream in ipairs(KEYS) do
+    if not has_group(stream) then
+        redis.call('XGROUP', 'CREATE', stream, ARGV[1], '0', 'MKSTREAM')
+    end
+end
+"""
+
 # KEYS: the set of bindings, and its version. ARGV: SADD or SREM, a new version, the bindings.
 CHANGE_BINDINGS = """
 for i = 3, #ARGV do redis.call(ARGV[1], KEYS[1], ARGV[i]) end

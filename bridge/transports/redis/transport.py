@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from redis import RedisError, ResponseError
+from redis import RedisError
 
 from bridge.errors import ConfigError, TransportError, TransportMisconfigured
 from bridge.routing.topics import Binding
@@ -84,16 +84,8 @@ class RedisTransport(ListingTransport):
     def _create(self) -> None:
         self.writer.check_server()
         self._require_one_reading_of_path()
-        with self.translating:
-            for queue in self.topology.queues:
-                # A server that is full refuses the command even for a group that it has.
-                if "name" in self._group_of(queue):
-                    continue
-                try:
-                    self.client.xgroup_create(queue, self.options.group, "0", mkstream=True)
-                except ResponseError as error:
-                    if "BUSYGROUP" not in str(error):
-                        raise
+        streams = self.topology.queues
+        self.writer.call(("EVAL", scripts.CREATE_GROUP, len(streams), *streams, self.options.group))
 
     def _require_one_reading_of_path(self) -> None:
         """Symfony takes /0 for a stream's name. If it shares the DSN, we would never meet."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import hiredis
 from redis import Redis, RedisError, ResponseError
@@ -14,6 +14,7 @@ from bridge.transports.redis.refusals import is_refusal
 from bridge.transports.redis.safety import Condition, after_inspection, judge
 
 Command = tuple[Any, ...]
+Result = TypeVar("Result")
 
 #: Seconds for which a connection trusts what it has learnt of its server.
 _TRUSTED_FOR = 0.05
@@ -85,13 +86,12 @@ class Writer:
     def close(self) -> None:
         self._lines.close()
 
-    def _use(self, work: Callable[[Line, float], Any]) -> list[Any]:
+    def _use(self, work: Callable[[Line, float], Result]) -> Result:
         deadline = time.monotonic() + self._options.send_timeout
         with self._translating:
-            replies: list[Any] = self._lines.use(
+            return self._lines.use(
                 lambda line: work(line, deadline), lambda: Line(self._client), deadline
             )
-        return replies
 
     def _inspected(self, script: str, keys: Sequence[str], arguments: Sequence[object]) -> Command:
         keys, arguments = [*keys, self._marker], [*arguments, int(self._options.durable)]
