@@ -3,7 +3,7 @@
 import re
 import socket
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from math import ceil
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from greenstalk import Client, Error, NotFoundError
 
 from bridge.errors import ConfigError, TransportError
 from bridge.routing.topics import Binding
-from bridge.transports.base import Counts, Listing, Receiver, TransportContext
+from bridge.transports.base import Counts, Listing, Packet, Receiver, TransportContext
 from bridge.transports.beanstalkd import bindings, jobs
 from bridge.transports.beanstalkd.receiver import BeanstalkdReceiver
 from bridge.transports.drivers import Pool, Translating
@@ -66,6 +66,15 @@ class BeanstalkdTransport(StoringTransport):
         connection = socket.create_connection(self._server, self._options.send_timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return _Client(connection, encoding=None, watch=watch)
+
+    def place(
+        self,
+        packets: Sequence[Packet],
+        read_version: Callable[[], object],
+        read_bindings: Callable[[], Iterable[Binding]],
+    ) -> tuple[list[Placement], list[Packet]]:
+        """A server without -b forgets bindings, so those in the sender's own file always count."""
+        return super().place(packets, read_version, lambda: {*read_bindings(), *self._configured})
 
     def receiver(self, queue: str) -> Receiver:
         return BeanstalkdReceiver(self, queue)
@@ -126,8 +135,7 @@ class BeanstalkdTransport(StoringTransport):
         return self._use(lambda it: bindings.peek(it, self._bindings_tube))[1]
 
     def _read_bindings(self) -> set[Binding]:
-        """A server without -b forgets them, so those in the sender's own file always count."""
-        return self._use(lambda it: bindings.read(it, self._bindings_tube)) | self._configured
+        return self._use(lambda client: bindings.read(client, self._bindings_tube))
 
     def _bind(self, added: Collection[Binding]) -> None:
         self._use(lambda it: bindings.change(it, self._bindings_tube, set(added).union))
