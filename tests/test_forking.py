@@ -39,7 +39,7 @@ def test_a_child_can_send_though_its_parent_was_reading_the_clock(rig):
     child = multiprocessing.get_context("fork").Process(target=messenger.dispatch, args=[Probe(1)])
     rig.callback(child.kill)
 
-    with messenger.transport("work").clock._lock:
+    with messenger.transport("work").clock._times._lock:
         child.start()
     child.join(20)
 

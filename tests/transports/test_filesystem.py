@@ -1,5 +1,6 @@
 import os
 import shutil
+import stat
 import time
 
 import pytest
@@ -101,6 +102,18 @@ def test_a_reboot_with_the_clock_behind_hides_nothing(rig, monkeypatch):
     set_the_system_clock(monkeypatch, -1000)
 
     assert rig.open({"work": rig.queue("work")}).consume(limit=1, time_limit=20) == 1
+
+
+def test_the_folders_of_a_delay_are_as_open_to_other_users_as_their_queue(rig):
+    messenger = rig.open({"work": rig.queue("work")})
+    messenger.setup_transports()
+    queue = rig.folder / "queues" / rig.name("work")
+    queue.chmod(0o2770)
+
+    messenger.dispatch(Probe(1), DelayStamp(HOUR_MS))
+
+    folders = [path for path in queue.glob("delayed/**") if path.is_dir()]
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in folders} == {0o2770}
 
 
 def test_counting_creates_no_folder(rig):

@@ -3,13 +3,12 @@
 import hashlib
 import os
 import secrets
-import threading
 import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from bridge.forking import at_fork
+from bridge.transports.rising import RisingTimes
 
 _TRUSTED_FOR_NS = 1_000_000_000
 
@@ -25,12 +24,7 @@ class FolderClock:
         self._folder = folder
         self._offset: int | None = None
         self._read_at = 0
-        self._last = 0
-        self._renew_lock()
-        at_fork("after_in_child", self._renew_lock)
-
-    def _renew_lock(self) -> None:
-        self._lock = threading.Lock()
+        self._times = RisingTimes()
 
     def now(self) -> int:
         boot = boot_name()
@@ -43,10 +37,7 @@ class FolderClock:
 
     def unique_now(self) -> int:
         """Later than every earlier answer, which keeps one sender's messages in order."""
-        now = self.now()
-        with self._lock:
-            self._last = max(now, self._last + 1)
-            return self._last
+        return self._times.next(self.now())
 
     def _agree_on_offset(self, record: Path) -> int:
         offset = self._offset or self._starting_time() - _uptime()

@@ -7,7 +7,9 @@ QUEUE/claimed/<the same>~<end of the lease>~<owner>
 
 import os
 import re
+import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
@@ -68,11 +70,18 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def make_durably(*folders: Path) -> None:
-    """All are made before any is synced, so that they share the journal's commit."""
+def make_durably(*folders: Path, within: Path | None = None) -> None:
+    """All are made before any is synced, so that they share the journal's commit.
+
+    A new folder below `within` gets its parent's permissions, for workers that run as other users.
+    """
     made: list[Path] = []
     for folder in folders:
         _make(folder, made)
+    for folder in made:
+        if within in folder.parents:
+            with suppress(PermissionError):  # Another user made it at the same moment.
+                shutil.copymode(folder.parent, folder)
     for parent in {folder.parent for folder in made}:
         sync(parent)
 

@@ -11,6 +11,7 @@ from bridge.transports.filesystem.delays import NEARLY_DUE, DelayTree
 
 class QueueFolders:
     def __init__(self, root: Path) -> None:
+        self._root = root
         self.waiting = root / "waiting"
         self.claimed = root / "claimed"
         self._delayed = DelayTree(root / "delayed")
@@ -48,7 +49,7 @@ class QueueFolders:
         name = layout.unclaimed_name(path.name)
         folder = self.folder_for(name, now)
         with suppress(FileNotFoundError):
-            layout.make_durably(folder)
+            layout.make_durably(folder, within=self._root)
             path.rename(folder / name)
 
 

@@ -66,7 +66,8 @@ class FilesystemReceiver(PollingReceiver):
 
         # A sender that has no tree of delays leaves them here, where each poll would list them.
         far_off = waiting[bisect_right(waiting, now + NEARLY_DUE, key=layout.due_time) :]
-        self._put_in_place(((folders.waiting, name) for name in far_off), now)
+        with suppress(OSError):  # A full disk has no room for folders, and must still be drained.
+            self._put_in_place(((folders.waiting, name) for name in far_off), now)
 
     def _put_in_place(self, files: Iterable[tuple[Path, str]], now: int) -> None:
         deadline = time.monotonic() + min(_LONGEST_MOVE, self.renew_interval / 2)

@@ -117,7 +117,7 @@ class FilesystemTransport(ListingTransport):
             for queue in queues
         ]
         folders = {folder for _, folder, _ in copies}
-        layout.make_durably(*folders)
+        layout.make_durably(*folders, within=self.root)
         for file, folder, is_shared in copies:
             place = os.link if is_shared else os.rename
             with suppress(FileExistsError):
@@ -171,7 +171,7 @@ class FilesystemTransport(ListingTransport):
         until, owner = now + round(seconds * 1e9), secrets.token_hex(8)
         ours = []
         with self.translating:
-            layout.make_durably(folders.claimed)
+            layout.make_durably(folders.claimed, within=self.root)
             for delivery in deliveries:
                 listed: Path = delivery.receipt
                 if listed.parent == folders.claimed and layout.lease_end(listed.name) > now:

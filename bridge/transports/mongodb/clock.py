@@ -1,12 +1,11 @@
 """One clock for all users of a database."""
 
-import threading
 import time
 from collections.abc import Callable
 from datetime import UTC
 from typing import Any
 
-from bridge.forking import at_fork
+from bridge.transports.rising import RisingTimes
 
 _TRUSTED_FOR_US = 30_000_000
 
@@ -18,14 +17,9 @@ class ServerClock:
         self._client = client
         self._offset = 0
         self._ask_at = 0
-        self._last = 0
+        self._times = RisingTimes()
         #: How far it may be behind. It is never ahead.
         self.uncertainty = 0
-        self._renew_lock()
-        at_fork("after_in_child", self._renew_lock)
-
-    def _renew_lock(self) -> None:
-        self._lock = threading.Lock()
 
     def now(self) -> int:
         if (asked := _ticks()) >= self._ask_at:
@@ -34,14 +28,11 @@ class ServerClock:
             theirs = round(server_time.timestamp() * 1e6)
             self._offset, self.uncertainty = theirs - _ticks(), _ticks() - asked + 1000
             self._ask_at = asked + _TRUSTED_FOR_US
-        return max(_ticks() + self._offset, self._last)
+        return max(_ticks() + self._offset, self._times.last)
 
     def unique_now(self) -> int:
         """Later than every earlier answer, which keeps one sender's messages in order."""
-        now = self.now()
-        with self._lock:
-            self._last = max(now, self._last + 1)
-            return self._last
+        return self._times.next(self.now())
 
 
 def _ticks() -> int:
