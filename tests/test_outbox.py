@@ -9,7 +9,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from bridge import ConfigError, HandlerFailed, MessageBus, TransportError, handler
+from bridge import ConfigError, Envelope, HandlerFailed, MessageBus, TransportError, handler
 from bridge.stamps import (
     DelayStamp,
     DispatchAfterCurrentBusStamp,
@@ -17,7 +17,7 @@ from bridge.stamps import (
     TransactionStamp,
 )
 from bridge.testing.rig import wait_until
-from bridge.transports import Packet, topology
+from bridge.transports import Packet
 from tests.support.apps import (
     QUICK,
     Ping,
@@ -139,7 +139,7 @@ def test_a_transaction_can_be_required(shop):
 
 def test_the_relay_keeps_keys_ids_and_delays_and_needs_no_classes(shop):
     work = shop.rig.exchange({"work": ["test.ping"]}) | {"dsn": "in-memory://", "outbox": "outbox"}
-    shop.open(work=work).dispatch_many([Ping(), Pong()], MessageIdStamp("m"))
+    shop.open(work=work).dispatch_many([Envelope(Ping(), [MessageIdStamp("m")]), Pong()])
     shop.open(work=work).dispatch(Ping(), DelayStamp(3_600_000))
     relay = shop.open(work=work)
 
@@ -423,9 +423,8 @@ def test_a_relay_that_waits_for_its_broker_holds_up_no_other_transport(shop):
     assert len(stored(messenger, "outbox")) == 2000
 
 
-def test_unrouted_messages_stay_bounded_in_transactions(shop, monkeypatch):
-    monkeypatch.setattr(topology, "MAX_UNROUTED", 2)
-    messenger = shop.open(work=shop.rig.exchange({}))
+def test_unrouted_messages_stay_bounded_in_transactions(shop):
+    messenger = shop.open(work=shop.rig.exchange({}, unrouted_limit=2))
 
     def is_trimmed():
         with shop.engine.begin() as connection:

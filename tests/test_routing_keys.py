@@ -8,7 +8,6 @@ from bridge.routing import (
     LocaleRoutingKeyResolver,
 )
 from bridge.stamps import RoutingKeyStamp
-from bridge.transports import topology
 from tests.support.apps import Ping, Pong, failures, queued, stored
 
 
@@ -78,9 +77,21 @@ def test_unrouted_messages_can_be_dropped():
     assert failures(messenger, transport="work") == []
 
 
-def test_the_oldest_unrouted_messages_give_way(monkeypatch):
-    monkeypatch.setattr(topology, "MAX_UNROUTED", 3)
+def test_a_growing_pile_of_unrouted_messages_is_kept_and_reported(caplog):
     messenger = queued(transport=topic())
+
+    for _ in range(9):
+        messenger.dispatch_many([Ping()] * 500)
+
+    sizes = [record.args[1] for record in caplog.records if "holds" in record.msg]
+    assert sizes == [1000, 2000, 4000]
+    assert len(stored(messenger, queue="events.unrouted")) == 4500
+
+
+def test_past_the_unrouted_limit_the_oldest_messages_give_way():
+    transport = topic()
+    transport["options"]["unrouted_limit"] = 3
+    messenger = queued(transport=transport)
 
     for number in range(5):
         messenger.dispatch(Ping(number))

@@ -186,7 +186,7 @@ def test_lint_finds_two_queues_on_an_exchange_that_the_file_does_not_show(transp
     assert "share the fanout exchange 'messages'" in lint(transports=transports)
 
 
-@pytest.mark.parametrize("dsn", [SQLITE, UNSET, REDIS])
+@pytest.mark.parametrize("dsn", [SQLITE, UNSET, REDIS, RABBITMQ])
 def test_in_the_testbed_a_transport_without_an_exchange_reaches_only_its_queues(testbed, dsn):
     tree = tree_of(subscribers=[ignore], transports=two_queues(dsn), routing={Ping: "bulk"})
     messenger = testbed.add(tree)

@@ -37,6 +37,9 @@ def stats(
     else:
         rows = ([name, *map(row.get, COLUMNS)] for name, row in counts.items())
         print_table("", ["Transport", *COLUMNS.values()], rows)
+        stranded = {pair for row in counts.values() for pair in row.get("stranded", {}).items()}
+        for queue, count in sorted(stranded):
+            print(printable(f"Stranded in {queue}: {count}. `failed:show` lists this project's."))
     if any("error" in row for row in counts.values()):
         raise typer.Exit(1)
 

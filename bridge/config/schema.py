@@ -101,6 +101,8 @@ class TransportConfig(Section):
     rate_limiter: Any = None
     unknown_messages: Literal["park", "ignore"] = "park"
     unrouted: Literal["keep", "drop", "raise"] | None = None
+    unrouted_limit: PositiveInt | None = None
+    durable: bool | None = None
     peer: Literal["symfony"] | None = None
     outbox: str | None = None
     require_transaction: bool = False

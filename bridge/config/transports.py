@@ -19,6 +19,9 @@ from bridge.worker.rate_limit import Rate
 from bridge.worker.retry import MultiplierRetryStrategy, RetryStrategy
 from bridge.worker.source import Source
 
+#: Options that may also stand beside `dsn`, as they say what may become of messages.
+_ALSO_OPTIONS = {"unrouted", "unrouted_limit", "durable"}
+
 
 class TransportBuilder:
     def __init__(
@@ -60,7 +63,7 @@ class TransportBuilder:
             self._shared,
             peer_is_symfony=config.peer == "symfony",
         )
-        options = config.options | ({"unrouted": config.unrouted} if config.unrouted else {})
+        options = config.options | config.model_dump(include=_ALSO_OPTIONS, exclude_none=True)
         sender = Sender(
             name,
             self._create_transport(config.dsn, options, context),

@@ -12,13 +12,13 @@ from bridge.envelope import Envelope
 from bridge.errors import BridgeError, UnknownMessage, UnsupportedMessage
 from bridge.headers import Headers
 from bridge.inspection.discovery import known_classes, meeting_place, only_sends_to
-from bridge.inspection.samples import has_unmet_pattern, samples_of
 from bridge.messages import NamedMessage
 from bridge.messenger import Messenger
 from bridge.middleware import RoutingKeyMiddleware
 from bridge.routing.topics import Bindings
 from bridge.serializer.codec import Codec
 from bridge.serializer.formats import SYMFONY_FORMAT
+from bridge.serializer.samples import has_unmet_pattern, samples_of
 from bridge.text import qualified_name
 from bridge.transports.in_memory import SyncTransport
 from bridge.worker.source import Source

@@ -45,7 +45,7 @@ def depths_of(source: Source) -> list[QueueDepth]:
 def count_messages(source: Source) -> dict[str, Any]:
     depths = depths_of(source)
     own = [depth for depth in depths if not depth.is_unrouted]
-    return {
+    counts: dict[str, Any] = {
         "count": _total(depth.ready for depth in own),
         "delayed": _total(depth.delayed for depth in own),
         "in_progress": _total(depth.in_progress for depth in own),
@@ -53,6 +53,10 @@ def count_messages(source: Source) -> dict[str, Any]:
         "unrouted": _total(depth.ready for depth in depths if depth.is_unrouted),
         "queues": {depth.queue: depth.ready for depth in own},
     }
+    queue = source.transport.stranded_queue
+    if queue and (stranded := source.transport.count(queue).ready):
+        counts["stranded"] = {queue: stranded}
+    return counts
 
 
 def _total(counts: Iterable[int | None]) -> int | None:

@@ -4,18 +4,17 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from itertools import islice
 
 from bridge.errors import MessageRejected, TransportError
 from bridge.headers import ROUTING_KEY
 from bridge.routing.copies import parked_copy
 from bridge.text import printable
-from bridge.transports import topology
 from bridge.transports.base import Packet, Transport
 
 logger = logging.getLogger(__name__)
 
 _MAX_WARNED_KEYS = 1000
+_WORTH_A_WARNING = 1000
 
 
 class Unroutable(MessageRejected):
@@ -29,7 +28,9 @@ class UnroutedKeeper:
         self._transport_name = transport_name
         self._transport = transport
         self._warned_keys: set[str] = set()
-        self._until_trim = 0
+        self._limit = transport.topology.options.unrouted_limit
+        self._warn_at = _WORTH_A_WARNING
+        self._until_count = 0
 
     def settle(self, packets: Sequence[Packet], send: Callable[[list[Packet]], object]) -> None:
         policy = self._transport.topology.unrouted_policy
@@ -42,30 +43,45 @@ class UnroutedKeeper:
             raise error
         if policy == "keep":
             send([self._copy(packet) for packet in packets])
-            self._until_trim -= len(packets)
+            self._until_count -= len(packets)
 
     def trim(self, *, in_background: bool = False) -> None:
-        """Now and then, as counting is slow. A caller inside a transaction must not wait for it."""
-        if self._until_trim < 0:
-            self._until_trim = topology.MAX_UNROUTED // 100
+        """Apply `unrouted_limit`, or warn of a growing pile. Now and then, as counting is slow.
+
+        A caller inside a transaction must not wait for that.
+        """
+        if self._until_count < 0:
+            self._until_count = (self._limit or self._warn_at) // 100
             if in_background:
-                threading.Thread(target=self._try_dropping, name="trim", daemon=True).start()
+                threading.Thread(target=self._look_at_pile, name="trim", daemon=True).start()
             else:
-                self._try_dropping()
+                self._look_at_pile()
 
-    def _try_dropping(self) -> None:
-        with suppress(TransportError):  # The send has succeeded, and the next trim makes up.
-            self._drop_oldest()
-
-    def _drop_oldest(self) -> None:
+    def _look_at_pile(self) -> None:
         queue = self._transport.topology.unrouted_queue
-        excess = self._transport.count(queue).ready - topology.MAX_UNROUTED
-        if excess > 0:
-            logger.warning("%s is full. Dropping its %d oldest messages.", queue, excess)
-            with self._transport.browse(queue) as listing:
-                oldest = islice(listing.messages, excess)
-                while chunk := list(islice(oldest, 500)):
-                    listing.remove(chunk)
+        with suppress(TransportError):  # The send has succeeded, and the next look makes up.
+            size = self._transport.count(queue).ready
+            if self._limit is None:
+                self._warn_if_grown(queue, size)
+            elif size > self._limit:
+                logger.warning(
+                    "%s is past its unrouted_limit. Dropping its %d oldest messages.",
+                    queue,
+                    size - self._limit,
+                )
+                self._transport.drop_oldest(queue, size - self._limit)
+
+    def _warn_if_grown(self, queue: str, size: int) -> None:
+        if size >= self._warn_at:
+            self._warn_at = 2 * size
+            logger.warning(
+                "%s holds %d messages that no queue binds. Bind and replay them, or give '%s' "
+                "the option `unrouted_limit: N` or `unrouted: drop`.",
+                queue,
+                size,
+                self._transport_name,
+            )
+        self._until_count = self._warn_at - size - 1
 
     def _copy(self, packet: Packet) -> Packet:
         queue, reason = self._transport.topology.unrouted_queue, self._reason(packet)

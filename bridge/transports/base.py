@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -139,6 +140,8 @@ class Transport(ABC):
     address: str
     #: It can be an outbox: it has `can_join` and `send_within`.
     is_sql = False
+    #: Where delayed messages end up if their way is deleted. Listing it gives them as failures.
+    stranded_queue: str | None = None
 
     @abstractmethod
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
@@ -163,6 +166,13 @@ class Transport(ABC):
     @abstractmethod
     def browse(self, queue: str) -> AbstractContextManager[Listing]:
         """List a queue. Whatever is not removed stays in it."""
+
+    def drop_oldest(self, queue: str, count: int) -> None:
+        """Delete that many messages from the head of a queue."""
+        with self.browse(queue) as listing:
+            oldest = islice(listing.messages, count)
+            while chunk := list(islice(oldest, 500)):
+                listing.remove(chunk)
 
     def age_of_oldest(self, queue: str) -> float | None:
         """Seconds since the queue's oldest message fell due, or 0. None if the broker won't say."""

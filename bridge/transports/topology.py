@@ -7,9 +7,6 @@ from functools import cached_property
 from bridge.errors import ConfigError
 from bridge.transports.options import ExchangeOptions, Options, QueueOptions
 
-#: The oldest messages in `<exchange>.unrouted` give way beyond this many.
-MAX_UNROUTED = 100_000
-
 
 @dataclass(frozen=True)
 class Topology:

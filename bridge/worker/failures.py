@@ -27,6 +27,13 @@ class Place(NamedTuple):
     sender: Sender
     queue: str
     is_unrouted: bool = False
+    #: All transports of a broker may share it, and each lists only its own messages there.
+    is_stranded: bool = False
+
+    @property
+    def identity(self) -> object:
+        owner = self.sender.name if self.is_stranded else None
+        return self.sender.transport.address, self.queue, owner
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,10 @@ class Failures:
                 places.insert(0, Place(source.sender, source.queues[0]))
             if topology.exchange:
                 places.append(Place(source.sender, topology.unrouted_queue, is_unrouted=True))
-        return list({(p.sender.transport.address, p.queue): p for p in places}.values())
+        for source in sources:
+            if queue := source.transport.stranded_queue:
+                places.append(Place(source.sender, queue, is_stranded=True))
+        return list({place.identity: place for place in places}.values())
 
     def find(self, selection: Selection) -> Generator[StoredMessage, None, None]:
         for _, chunk, _ in self._chunks(selection, 1, None):
@@ -127,8 +137,10 @@ class Failures:
         problems = {}
         copies: defaultdict[Sender, dict[Packet, StoredMessage]] = defaultdict(dict)
         for message in chunk:
+            had_no_queue = place.is_stranded and names.FAILED_QUEUE not in message.delivery.headers
+            is_for_exchange = place.is_unrouted or had_no_queue
             try:
-                sender, queue = (place.sender, None) if place.is_unrouted else self._home(message)
+                sender, queue = (place.sender, None) if is_for_exchange else self._home(message)
                 copies[sender][replay_copy(message.delivery, queue)] = message
             except LookupError as error:
                 problems[message] = str(error)

@@ -125,8 +125,7 @@ class Settler:
         )
         copy = retry_copy(delivery, error, handled, delay)
         if self._demand.until_empty and self._demand.settings.awaits_retries:
-            due_at = time.monotonic() + delay / 1000 + _RETRY_SLACK
-            self._awaited_retries[copy.headers[names.RETRY_ID]] = due_at
+            self._awaited_retries[copy.headers[names.RETRY_ID]] = _latest_arrival(copy)
 
         def park_instead(_: Exception) -> None:
             self._send_parked(feeder, delivery, error, handled)
@@ -171,6 +170,9 @@ class Settler:
         def report(error: Exception | None) -> None:
             self._demand.stuck_at.discard(sender.name)
             if error is None:
+                # The delay counts from the confirmation, which a first send can be slow to get.
+                if (retry_id := str(copy.headers.get(names.RETRY_ID))) in self._awaited_retries:
+                    self._awaited_retries[retry_id] = _latest_arrival(copy)
                 feeder.ack(original)
             elif isinstance(error, MessageRejected):
                 on_rejection(error)
@@ -196,6 +198,10 @@ class Settler:
             "Cannot send to %s, next try in %.1f s: %s", destination.name, pause, describe(error)
         )
         return not self._closing.wait(pause)
+
+
+def _latest_arrival(retry: Packet) -> float:
+    return time.monotonic() + retry.delay / 1000 + _RETRY_SLACK
 
 
 def _log_fields(delivery: Delivery) -> dict[str, str]:

@@ -113,11 +113,19 @@ namespace {
         });
         $handler = fn () => match ($job['handler'] ?? 'succeeds') {
             'succeeds' => null,
+            'must run' => fwrite(STDERR, 'The handler ran.'),
             'throws' => throw new RuntimeException('PHP failed ż'),
             'dies' => exit(0),
         };
         $locator = new M\Handler\HandlersLocator([ParcelShipped::class => [$handler]]);
-        $bus = new M\MessageBus([new M\Middleware\HandleMessageMiddleware($locator)]);
+        // FrameworkBundle's default middleware, but for the one that sends.
+        $bus = new M\MessageBus([
+            new M\Middleware\AddBusNameStampMiddleware('messenger.bus.default'),
+            new M\Middleware\RejectRedeliveredMessageMiddleware(),
+            new M\Middleware\DispatchAfterCurrentBusMiddleware(),
+            new M\Middleware\FailedMessageProcessingMiddleware(),
+            new M\Middleware\HandleMessageMiddleware($locator),
+        ]);
         (new M\Worker(['work' => $transport], $bus, $events))->run(['sleep' => 20_000]);
     }
 

@@ -1,3 +1,4 @@
+import json
 import signal
 import struct
 
@@ -6,7 +7,7 @@ import pytest
 
 from bridge import TransportError
 from bridge.errors import TransportMisconfigured
-from bridge.stamps import DelayStamp, HeadersStamp, PriorityStamp
+from bridge.stamps import DelayStamp, HeadersStamp, PriorityStamp, RoutingKeyStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
@@ -116,9 +117,9 @@ class TestRabbitMq:
         listing = server.control("list_queues", "--quiet", "name", "durable", "arguments")
 
         queues = [line for line in listing.splitlines() if line.startswith(prefix)]
-        assert 0 < len(queues) < 20
+        assert len(queues) == 32
         assert all("\ttrue\t" in line and "x-expires" not in line for line in queues)
-        assert all("at-least-once" in line for line in queues if ".due" not in line)
+        assert all("at-least-once" in line for line in queues if ".stranded" not in line)
 
     def test_a_failure_reaches_a_failure_transport_that_binds_no_such_key(self, rig):
         transports = {"work": rig.exchange({"work": ["#"]}), "failed": rig.exchange({"f": ["x"]})}
@@ -182,7 +183,7 @@ class TestRabbitMq:
 
         messenger.dispatch(Probe(1), DelayStamp(366 * 86_400_000))
 
-        assert messenger.transport("work").count(f"delays.{50 << 29}ms").ready >= 1
+        assert messenger.transport("work").count(f"delays.wait.{50 << 29}ms").ready >= 1
 
     def test_with_auto_setup_off_nothing_is_declared(self, rig, channel):
         delay = {"exchange_name": rig.name("delays")}
@@ -191,7 +192,7 @@ class TestRabbitMq:
         with pytest.raises(TransportMisconfigured):
             messenger.dispatch(Probe(1), DelayStamp(100))
 
-        for name in (rig.name("work"), rig.name("delays.100ms")):
+        for name in (rig.name("work"), rig.name("delays.wait.100ms")):
             with pytest.raises(amqp.NotFound):
                 channel.queue_declare(name, passive=True)
 
@@ -213,19 +214,94 @@ class TestRabbitMq:
         assert "x-death" not in parked.delivery.headers
         assert messenger.transport("other").count(rig.name("other")).ready == 0
 
-    def test_properties_that_the_driver_cannot_read_are_parked(self, rig, channel):
-        class FarFuture(amqp.Message):
+    def test_an_odd_header_or_property_costs_only_itself(self, rig, channel):
+        class FromAnotherLanguage(amqp.Message):
             def _serialize_properties(self):
-                table = b"\x01tT" + struct.pack(">Q", 2**62)
-                return struct.pack(">HI", 0x2000, len(table)) + table
+                table = b"\x02atT" + struct.pack(">Q", 1_798_900_000_000)
+                table += b"\x05shorts" + struct.pack(">h", -2)
+                table += b"\x04typeS" + struct.pack(">I", 10) + b"probe.sent"
+                return struct.pack(">HI", 0x2408, len(table)) + table + b"\x02\xff\xfe\x03app"
 
         messenger = rig.open({"work": rig.queue("work")})
         messenger.setup_transports()
-        channel.basic_publish(FarFuture(b"body"), rig.name("work"))
+        for body in (b'{"number":1,"failures":1}', b'{"number":2,"failures":9}'):
+            channel.basic_publish(FromAnotherLanguage(body), rig.name("work"))
 
-        messenger.consume(limit=1)
+        messenger.consume(limit=6)
 
-        assert [parked.delivery.body for parked in failures(messenger)] == [b"body"]
+        assert rig.numbers() == [1]
+        [parked] = failures(messenger)
+        odd = {"at": 1_798_900_000_000, "short": -2, "X-Amqp-Correlation-Id": b"\xff\xfe"}
+        assert parked.delivery.headers.items() >= (odd | {"X-Amqp-App-Id": "app"}).items()
+
+    def test_a_transport_without_an_exchange_sends_only_to_its_own_queues(self, rig):
+        transports = {
+            name: {"dsn": rig.broker.dsn, "options": {"queues": [rig.name(name)]}}
+            for name in ("urgent", "bulk")
+        }
+        messenger = rig.open(transports)
+        messenger.setup_transports()
+
+        messenger.dispatch(Probe(1), RoutingKeyStamp("a.key"))
+        messenger.dispatch(Probe(2), RoutingKeyStamp("a.key"), DelayStamp(50))
+        messenger.consume("urgent", limit=2)
+
+        assert [entry["key"] for entry in rig.entries()] == ["a.key", "a.key"]
+        assert stored(messenger, "bulk") == []
+
+    def test_a_worker_needs_rights_on_its_queue_alone(self, rig, server):
+        user, work = rig.name("user"), rig.queue("work", auto_setup=False)
+        messenger = rig.open({"work": work})
+        messenger.setup_transports()
+        messenger.dispatch(Probe(1))
+        server.control("add_user", user, "secret")
+        server.control("set_permissions", user, "^$", "^$", "work$")
+
+        work["dsn"] = f"amqp://{user}:secret@127.0.0.1:{server.port}"
+
+        assert rig.open({"work": work}).consume(until_empty=True) == 1
+
+    def test_a_delivery_limit_from_a_policy_drops_nothing(self, rig, server):
+        server.control("set_policy", rig.name("limit"), rig.name(""), '{"delivery-limit": 2}')
+        transport = rig.exchange({"work": ["#"]})
+        transport["options"]["queues"][rig.name("work")]["arguments"] = {"x-queue-type": "quorum"}
+        messenger = rig.open({"work": transport})
+        messenger.dispatch(Probe(0, failures=9))
+        messenger.consume(until_empty=True)
+        messenger.dispatch_many(map(Probe, range(1, 4)))
+
+        for _ in range(5):
+            wait_until(lambda: len(failures(messenger)) == 1, timeout=10)
+            receiver = messenger.transport("work").receiver(rig.name("work"))
+            receiver.release(take(receiver, 3))
+            receiver.close()
+        messenger.consume(limit=3)
+
+        assert rig.numbers() == [1, 2, 3]
+        transport["options"]["queues"][rig.name("work")]["binding_keys"] = ["new"]
+        assert rig.open({"work": transport}).transport("work").prune() == [(rig.name("work"), "#")]
+
+    @pytest.mark.parametrize("arguments", [{}, {"x-queue-type": "quorum"}])
+    def test_an_unrouted_queue_with_a_length_limit_drops_no_more(self, rig, channel, arguments):
+        capped = arguments | {"x-max-length": 2}
+        queue = rig.name("events.unrouted")
+        channel.queue_declare(queue, durable=True, auto_delete=False, arguments=capped)
+        channel.basic_publish(amqp.Message(b"earlier"), routing_key=queue)
+        messenger = rig.open({"out": rig.exchange({})})
+
+        messenger.dispatch_many(map(Probe, range(3)))
+        messenger.dispatch_many(map(Probe, range(3)), DelayStamp(50))
+
+        wait_until(lambda: len(failures(messenger, transport="out")) == 7, timeout=20)
+
+    def test_past_the_unrouted_limit_the_oldest_are_dropped_with_a_warning(self, rig, caplog):
+        messenger = rig.open({"out": rig.exchange({}, unrouted_limit=150)})
+
+        messenger.dispatch_many(map(Probe, range(300)))
+
+        kept = stored(messenger, "out", rig.name("events.unrouted"))
+        assert [json.loads(message.body)["number"] for message in kept] == list(range(150, 300))
+        assert "Dropping its 150 oldest" in caplog.text
 
     def test_a_quorum_queue_drops_nothing_however_often_it_is_released_or_listed(self, rig):
         transport = rig.queue("work")

@@ -14,7 +14,7 @@ from bridge.stamps import DelayStamp, RoutingKeyStamp
 from bridge.testing.rig import take, wait_until
 from bridge.worker.failures import Selection
 from bridge.worker.retry import retries_of
-from tests.support.apps import failures, local, on
+from tests.support.apps import failures, local, on, stored
 from tests.support.servers import INSTALL_SCRIPT
 
 SCRIPT = Path(__file__).parent.parent / "support/symfony.php"
@@ -60,15 +60,16 @@ class Symfony:
         job |= {"action": action, "transport": transport or self.work, "id": 7}
         finished = subprocess.run(["php", SCRIPT, json.dumps(job)], capture_output=True, text=True)
         assert finished.returncode == 0, finished.stderr
+        self.php_errors = finished.stderr
         return json.loads(finished.stdout or "null")
 
-    def python(self, raises=False, retries=0):
+    def python(self, raises=False, retries=0, peer="symfony"):
         def handle(message: ParcelShipped, envelope: Envelope):
             self.calls.append((message, retries_of(envelope), time.time(), envelope))
             if raises:
                 raise RuntimeError("Python failed ż \ud800")
 
-        work = self.work | {"peer": "symfony", "retry_strategy": {"max_retries": retries}}
+        work = self.work | {"peer": peer, "retry_strategy": {"max_retries": retries}}
         messenger = local(
             handle,
             transports={"work": work, "failed": self.failed},
@@ -201,3 +202,42 @@ def test_both_sides_declare_and_use_one_topic_exchange(symfony, rig):
     messenger.consume(limit=1)
 
     assert symfony.calls[0][3].last(RoutingKeyStamp).routing_key == "post.from.php"
+
+
+@on("rabbitmq", "rabbitmq4")
+@pytest.mark.parametrize("peer", ["symfony", None])
+def test_listing_spends_none_of_phps_retries(symfony, peer):
+    symfony.php("send")
+    messenger = symfony.python(peer=peer)
+
+    for _ in range(3):
+        wait_until(lambda: stored(messenger))
+    received = symfony.php("work", handler="must run")
+
+    assert received["fields"] == FIELDS
+    assert symfony.php_errors == "The handler ran."
+
+
+@on("rabbitmq")
+def test_listing_phps_failures_leaves_them_fit_to_retry(symfony):
+    symfony.php("send")
+    symfony.php("work", handler="throws", failures=symfony.failed)
+    messenger = symfony.python()
+
+    first, second = (wait_until(lambda: failures(messenger)) for _ in range(2))
+    retried = symfony.php("work", symfony.failed, handler="must run")
+
+    assert first[0].id == second[0].id
+    assert retried["origin"] == "work"
+    assert symfony.php_errors == "The handler ran."
+
+
+@on("rabbitmq")
+def test_what_a_python_worker_gives_back_spends_none_of_phps_retries(symfony):
+    symfony.php("send")
+    receiver = symfony.rig.receiver(symfony.python(), "work", "work")
+
+    receiver.release(take(receiver, 1))
+    symfony.php("work", handler="must run")
+
+    assert symfony.php_errors == "The handler ran."

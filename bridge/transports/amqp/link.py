@@ -2,7 +2,6 @@
 
 import struct
 import time
-from base64 import b64encode
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -14,22 +13,37 @@ from amqp.exceptions import AMQPError
 from amqp.method_framing import frame_handler, frame_writer
 from amqp.serialization import dumps, loads
 
-from bridge.errors import TransportError
 from bridge.transports.amqp.connecting import Connector
 from bridge.transports.amqp.messages import Arrival, Outbound
+from bridge.transports.amqp.properties import read_properties
 from bridge.transports.amqp.wire import Wire
 
 _HEADER_FRAME = 2
+_PROPERTIES_AT = 12
+_NO_PROPERTIES = b"\0\0"
 _TAG = struct.Struct(">Q?")
 _GOODBYE_SECONDS = 2
 _SENT_TOGETHER = 100
-_ELECTION_PAUSES = (0.1, 0.3, 0.9)
+_HEARTBEAT_TICK = 0.25
+_ACKS_PASSED_ON_AT_ONCE = 30
+_ACK_SECONDS = 0.5
+_LULL_SECONDS = 2
+_UNREADABLE = (ValueError, OverflowError, RecursionError, OSError, AMQPError, struct.error)
 
 
 class Publication(NamedTuple):
     exchange: str
     routing_key: str
     message: Outbound
+
+
+class Outcome(NamedTuple):
+    """The positions of the publications that the broker did not store."""
+
+    #: They reached no queue.
+    returned: list[int]
+    #: A queue was full, or short of a leader.
+    refused: list[int]
 
 
 class Link:
@@ -40,17 +54,22 @@ class Link:
         self.deadline = deadline
         #: What has been declared through this connection.
         self.declared: set[object] = set()
+        #: Until when we trust what was last found in place.
+        self.checked_until: dict[object, float] = {}
         #: Messages that the broker has pushed.
         self.arrivals: list[Arrival] = []
         self._fetched: list[Arrival | None] = []
         self._returned: set[object] = set()
         self._unacked: dict[int, None] = {}
+        self._acked = 0
         self._published = 0
         self._unconfirmed: dict[int, None] = {}
         self._nacked: list[int] = []
         self._blocked = False
         self._timed_out = False
+        self._odd_properties: dict[int, dict[str, Any]] = {}
 
+        self._connector = connector
         self._kombu = connector.connect(heartbeat, deadline)
         self._amqp = self._kombu.connection
         self.frame_max: int = self._amqp.frame_max
@@ -71,6 +90,25 @@ class Link:
     def major_version(self) -> int:
         return int(self._amqp.server_properties.get("version", "0").partition(".")[0])
 
+    def open_another(self, seconds: float) -> "Link":
+        """A second connection to the broker, for work that may take that long."""
+        return Link(self._connector, 0, time.monotonic() + seconds)
+
+    def forget_declarations(self) -> None:
+        self.declared.clear()
+        self.checked_until.clear()
+
+    def require_exchanges(self, names: Sequence[str]) -> None:
+        """Raise `NotFound` unless all exist, in one round trip."""
+        for name in names[:-1]:
+            self.admin.exchange_declare(name, "", passive=True, nowait=True)
+        self.admin.exchange_declare(names[-1], "", passive=True)
+
+    def publish_all(self, publications: Sequence[Publication]) -> Outcome:
+        for publication in publications:
+            self.publish(publication)
+        return self.confirm(publications)
+
     def publish(self, publication: Publication) -> None:
         """Write without waiting. `confirm` must follow."""
         exchange, routing_key, message = publication
@@ -82,30 +120,20 @@ class Link:
             # The broker can work on these while we encode the rest.
             self._wire.send()
 
-    def confirm(self, publications: Sequence[Publication], *, may_be_new: bool) -> list[int]:
-        """Wait for the broker, and return the positions of those that reached no queue.
-
-        A quorum queue that another connection is just creating refuses until it has a leader.
-        """
-        refused = self._refused_among(publications)
-        for pause in _ELECTION_PAUSES if refused and may_be_new else ():
-            time.sleep(pause)
-            for publication in refused:
-                self.publish(publication)
-            if not (refused := self._refused_among(refused)):
-                break
-        if refused:
-            raise TransportError(
-                "RabbitMQ refused a message. A queue may be full, or short of a leader."
-            )
-        returned, self._returned = self._returned, set()
-        if not returned:
-            return []
-        return [
+    def confirm(self, publications: Sequence[Publication]) -> Outcome:
+        """Wait for the broker's word on these, which are all that were published since the last."""
+        self._wait(lambda: not self._unconfirmed)
+        first = self._published - len(publications) + 1
+        refused = sorted(number - first for number in self._nacked)
+        marks, self._returned, self._nacked = self._returned, set(), []
+        if not marks:
+            return Outcome([], refused)
+        returned = [
             position
             for position, (exchange, key, message) in enumerate(publications)
-            if _mark(exchange, key, message) in returned
+            if _mark(exchange, key, message) in marks
         ]
+        return Outcome(returned, refused)
 
     def fetch(self, queue: str, count: int) -> list[Arrival]:
         """Ask for up to `count` messages in one round trip."""
@@ -115,9 +143,28 @@ class Link:
         fetched, self._fetched = self._fetched, []
         return [arrival for arrival in fetched if arrival]
 
+    def drain(self, queue: str, count: int) -> list[Arrival]:
+        """Like `fetch`, for many: a quorum queue writes to disk for each single request."""
+        earlier, self.arrivals = self.arrivals, []
+        self.channel.basic_qos(0, count, False)
+        consumer = self.channel.basic_consume(queue)
+        arrived: list[Arrival] = []
+        while len(arrived) < count:
+            self.listen(_LULL_SECONDS)
+            if not self.arrivals:
+                break
+            arrived, self.arrivals = arrived + self.arrivals, []
+        self.channel.basic_cancel(consumer)
+        arrived, self.arrivals = arrived + self.arrivals, earlier
+        return arrived
+
+    def holds(self, tag: int) -> bool:
+        return tag in self._unacked
+
     def ack(self, tags: Sequence[int]) -> None:
         """One frame covers all tags below the oldest that is still in hand."""
         tags = [tag for tag in tags if self._unacked.pop(tag, False) is None]
+        self._acked += len(tags)
         oldest_held = next(iter(self._unacked), float("inf"))
         if covered := [tag for tag in tags if tag < oldest_held]:
             self.channel.basic_ack(max(covered), multiple=True)
@@ -125,6 +172,17 @@ class Link:
             if tag > oldest_held:
                 self.channel.basic_ack(tag)
         self._wait(lambda: not self._wire.unsent)
+
+    def await_acks(self) -> None:
+        """Give a quorum queue our acks before we close. AMQP has no way to confirm them.
+
+        The channel passes a burst on in two steps, and drops the second if it closes first.
+        """
+        if self._acked > _ACKS_PASSED_ON_AT_ONCE:
+            # Any request serves here: its answer shows that the channel has read what came before.
+            self.channel.basic_qos(0, 1, False)
+            self.pause(_ACK_SECONDS)
+            self.channel.basic_qos(0, 1, False)
 
     def requeue(self, tags: Sequence[int]) -> None:
         for tag in sorted(tags):
@@ -143,6 +201,13 @@ class Link:
         self._amqp.heartbeat_tick()
         self._wait(lambda: not self._wire.unsent)
 
+    def pause(self, seconds: float) -> None:
+        """Sleep, but keep the heartbeat going."""
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self._process(min(left, _HEARTBEAT_TICK))
+            self._amqp.heartbeat_tick()
+
     def close(self) -> None:
         # A goodbye makes sure that the broker has read our last acknowledgements.
         if self._amqp.connected and not self._timed_out and not self._blocked:
@@ -150,11 +215,6 @@ class Link:
             with suppress(OSError, AMQPError):
                 self._amqp.close()
         self._kombu.collect()
-
-    def _refused_among(self, latest: Sequence[Publication]) -> list[Publication]:
-        self._wait(lambda: not self._unconfirmed)
-        nacked, self._nacked = sorted(self._nacked), []
-        return [latest[number - self._published - 1] for number in nacked]
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
         if self._wire.unsent:
@@ -181,12 +241,16 @@ class Link:
             frame = frames.popleft()
             try:
                 self._on_frame(frame)
-            except (ValueError, OverflowError, RecursionError, OSError, AMQPError):
-                if frame[0] != _HEADER_FRAME:
+            except _UNREADABLE:
+                kind, channel, payload = frame
+                if kind != _HEADER_FRAME:
                     raise
-                self._on_frame((_HEADER_FRAME, frame[1], _without_properties(frame[2])))
+                self._odd_properties[channel] = read_properties(payload[_PROPERTIES_AT:])
+                self._on_frame((kind, channel, payload[:_PROPERTIES_AT] + _NO_PROPERTIES))
 
     def _on_method(self, channel: int, method: Any, payload: bytes, content: Message) -> None:
+        if self._odd_properties and channel in self._odd_properties:
+            content.properties = self._odd_properties.pop(channel)
         if method == spec.Basic.Deliver:
             self.arrivals.append(self._arrival(payload, 5 + payload[4], content))
         elif method == spec.Basic.GetOk:
@@ -228,9 +292,3 @@ def _mandatory(exchange: str, routing_key: str) -> bytes:
 def _mark(exchange: str, routing_key: str, message: Message) -> object:
     """A returned message has no sequence number, so it is recognized by what it holds."""
     return exchange, routing_key, message.properties.get("message_id"), message.body or b""
-
-
-def _without_properties(header_frame: bytes) -> bytes:
-    """Turns properties that py-amqp cannot read into a header, so the message can be parked."""
-    kept = {"X-Bridge-Raw-Properties": b64encode(header_frame[12:]).decode()}
-    return header_frame[:12] + Outbound(b"", application_headers=kept).encoded_properties

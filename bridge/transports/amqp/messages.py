@@ -11,11 +11,9 @@ from amqp.exceptions import FrameSyntaxError
 from bridge import headers as names
 from bridge.errors import MessageRejected
 from bridge.headers import Headers
+from bridge.transports.amqp import steering
 from bridge.transports.base import Packet
 from bridge.transports.wrapping import unwrap, wrap
-
-#: Starts the headers that steer a message through the delay queues.
-DELAY_PREFIX = "Bridge-Delay-"
 
 _PERSISTENT = 2
 _WRAPPED = "X-Bridge-Wrapped"
@@ -30,7 +28,17 @@ _PROPERTY_HEADERS = {
     "app_id": "X-Amqp-App-Id",
 }
 _HEADER_PROPERTIES = {header: name for name, header in _PROPERTY_HEADERS.items()}
-_BROKERS_OWN = (DELAY_PREFIX, "x-death", "x-first-death-", "x-last-death-", "x-delivery-count")
+_DELIVERY_COUNT = "x-delivery-count"
+_BROKERS_OWN = (
+    steering.PREFIX,
+    "x-death",
+    "x-first-death-",
+    "x-last-death-",
+    "x-acquired-count",
+    _DELIVERY_COUNT,
+)
+# One of these comes with any of the above.
+_SIGNS_OF_THE_BROKER = {"x-death", "x-acquired-count", _DELIVERY_COUNT, steering.DUE_AT}
 _UNWRITABLE = (
     struct.error,
     FrameSyntaxError,
@@ -40,7 +48,8 @@ _UNWRITABLE = (
     RecursionError,
 )
 # RabbitMQ adds a record to the headers at each delay queue, and all must fit in one frame.
-_ROOM_FOR_THE_BROKER = 0.75
+_SHARE_OF_A_FRAME_IF_DELAYED = 0.75
+_SHARE_OF_A_FRAME = 0.95
 
 
 class Outbound(Message):  # type: ignore[misc]
@@ -62,16 +71,31 @@ class Arrival(NamedTuple):
     message: Message
 
     @property
+    def headers(self) -> Headers:
+        """As they came, with those of the broker and of the delay line."""
+        return self.message.properties.get("application_headers") or {}
+
+    @property
     def delivery_count(self) -> int:
         """How often a quorum queue has delivered it before."""
-        return names.as_count((self.message.headers or {}).get("x-delivery-count"))
+        return names.as_count(self.headers.get(_DELIVERY_COUNT))
+
+    @property
+    def is_counted(self) -> bool:
+        """A quorum queue says so from the second delivery, and before RabbitMQ 4 from the first."""
+        return _DELIVERY_COUNT in self.headers
+
+    @property
+    def steering(self) -> Headers:
+        headers = self.headers.items()
+        return {name: value for name, value in headers if str(name).startswith(steering.PREFIX)}
 
     def unpack(self) -> tuple[bytes, Headers]:
         properties, body = self.message.properties, self.message.body or b""
         headers = properties.get("application_headers") or {}
         if _WRAPPED in headers:
             return unwrap(body)
-        if "x-death" in headers or "x-delivery-count" in headers:
+        if not _SIGNS_OF_THE_BROKER.isdisjoint(headers):
             headers = {k: v for k, v in headers.items() if not str(k).startswith(_BROKERS_OWN)}
         for name, value in properties.items():
             if name in _PROPERTY_HEADERS and value:
@@ -81,15 +105,15 @@ class Arrival(NamedTuple):
         return body, headers
 
 
-def to_message(packet: Packet, steering: Headers, frame_max: int) -> Outbound:
-    """`steering` holds the headers for the delay queues."""
-    table, properties = dict(steering), {}
+def to_message(packet: Packet, directions: Headers, frame_max: int, *, is_direct: bool) -> Outbound:
+    """`directions` steer it through the delay line. A direct message bypasses our exchange."""
+    table, properties = dict(directions), {}
     for name, value in packet.headers.items():
         if name in _HEADER_PROPERTIES:
             properties[_HEADER_PROPERTIES[name]] = value
         elif str(name).startswith(_BROKERS_OWN):
             continue  # RabbitMQ trusts them to be its own.
-        elif packet.queue is None:
+        elif not is_direct:
             if name != names.ROUTING_KEY:
                 table[name] = value
         else:
@@ -98,13 +122,14 @@ def to_message(packet: Packet, steering: Headers, frame_max: int) -> Outbound:
     try:
         _require_finite(table)
         message = _persistent(packet.body, table, **properties)
-        if len(message.encoded_properties) < frame_max * _ROOM_FOR_THE_BROKER:
+        share = _SHARE_OF_A_FRAME_IF_DELAYED if directions else _SHARE_OF_A_FRAME
+        if len(message.encoded_properties) < frame_max * share:
             return message
     except _UNWRITABLE:
         pass
     if packet.queue is None:
         raise MessageRejected("The message's headers do not fit in an AMQP frame. Send fewer.")
-    return _persistent(wrap(packet.body, packet.headers), {**steering, _WRAPPED: True})
+    return _persistent(wrap(packet.body, packet.headers), {**directions, _WRAPPED: True})
 
 
 def _require_finite(values: Any) -> None:

@@ -1,0 +1,56 @@
+"""What a worker mends between messages: its bindings, and stranded delayed messages."""
+
+import logging
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from amqp.exceptions import AccessRefused
+
+from bridge.errors import TransportError
+from bridge.transports.amqp.link import Link
+from bridge.transports.amqp.queues import ready_count
+from bridge.transports.chores import Chore
+
+if TYPE_CHECKING:
+    from bridge.transports.amqp.transport import AmqpTransport
+
+logger = logging.getLogger(__name__)
+
+
+class Upkeep:
+    """Belongs to one connection of a worker."""
+
+    def __init__(self, transport: "AmqpTransport", link: Link, queue: str) -> None:
+        self._transport = transport
+        self._link = link
+        self._queue = queue
+        self._may_use_line = True
+        #: How many stranded messages were other transports'. None if there was no delay line.
+        self._foreign_stranded: int | None = 0
+        self.run_if_due = Chore(self._mend).run_if_due
+
+    def _mend(self) -> None:
+        if self._transport.options.auto_setup:
+            self._transport.declarations.restore_bindings(self._link, self._queue)
+        if self._may_use_line:
+            # A worker that never retries needs no rights on the delay line.
+            self._may_use_line = False
+            with suppress(AccessRefused):
+                self._mend_line()
+                self._may_use_line = True
+
+    def _mend_line(self) -> None:
+        transport = self._transport
+        if transport.options.auto_setup:
+            transport.delays.restore_exits(self._link, self._queue)
+        # RabbitMQ logs an error for each look at a queue that does not exist.
+        if self._foreign_stranded is None and not transport.has_delayed:
+            return
+        count = ready_count(self._link, transport.delays.stranded)
+        if count and count > (self._foreign_stranded or 0):
+            try:
+                count = max(count - transport.send_on_stranded(), 0)
+            except TransportError as error:
+                logger.warning("Cannot send on what is in %s: %s", transport.delays.stranded, error)
+                return
+        self._foreign_stranded = count
