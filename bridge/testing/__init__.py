@@ -7,6 +7,7 @@ from bridge.testing.broker import Broker
 
 if TYPE_CHECKING:
     from bridge.testing.contract import (
+        DeletionContract,
         InProcessContract,
         LeaseContract,
         RestartContract,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Broker",
+    "DeletionContract",
     "InMemoryMessenger",
     "InProcessContract",
     "LeaseContract",

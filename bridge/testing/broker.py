@@ -2,6 +2,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from bridge.transports.base import Transport
+
 
 @dataclass(frozen=True)
 class Broker:
@@ -13,3 +15,6 @@ class Broker:
     #: Added to the options of every transport, and of every queue.
     options: Mapping[str, Any] = field(default_factory=dict)
     queue_options: Mapping[str, Any] = field(default_factory=dict)
+    #: Deletes a transport's "queue", "exchange" or "binding" behind its back, as an operator
+    #: would. `DeletionContract` needs it.
+    delete: Callable[[Transport, str], None] | None = None

@@ -1,15 +1,20 @@
 """The common part of brokers that have no exchanges: we route, and they store."""
 
+import logging
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from bridge.errors import ConfigError, TransportError
+from bridge.errors import ConfigError, TransportError, TransportMisconfigured
 from bridge.headers import ROUTING_KEY
 from bridge.routing.topics import Binding, Bindings
 from bridge.transports.base import Delivery, Listing, Packet, Receiver, Transport
+from bridge.transports.chores import Chore
+from bridge.transports.pruning import PruneNotes
 from bridge.transports.topology import Topology
+
+logger = logging.getLogger(__name__)
 
 #: A packet, and a queue that gets a copy of it.
 Placement = tuple[str, Packet]
@@ -34,9 +39,23 @@ class StoringTransport(Transport):
         self.address = address
         self.topology = topology
         self._known_bindings = object(), Bindings(topology.exchange_type, frozenset())
+        self._prune_notes = PruneNotes(self)
+        #: A receiver calls this often, and it acts about once a second.
+        self.restore_bindings_if_due = Chore(self._restore_bindings).run_if_due
         self.forget_setup()
 
     def send(self, packets: Sequence[Packet]) -> list[Packet]:
+        was_set_up = self._is_set_up
+        try:
+            return self._send(packets)
+        except TransportMisconfigured:
+            if not (was_set_up and self.topology.options.auto_setup):
+                raise
+        # What we once declared may have been deleted.
+        self.forget_setup()
+        return self._send(packets)
+
+    def _send(self, packets: Sequence[Packet]) -> list[Packet]:
         self.ensure_setup()
         placements, unrouted = self.place(packets, self._bindings_version, self._read_bindings)
         if placements:
@@ -99,8 +118,20 @@ class StoringTransport(Transport):
         stored = set(self._read_bindings()) if self.topology.bindings else set()
         stale = sorted(b for b in stored - self.topology.bindings if b[0] in self.topology.queues)
         if stale:
+            self._prune_notes.write(stale)
             self._unbind(stale)
         return stale
+
+    def _restore_bindings(self) -> None:
+        """Nothing tells a worker that its bindings were deleted. It would just get no messages."""
+        topology = self.topology
+        if not (topology.bindings and topology.options.auto_setup):
+            return
+        missing = topology.bindings.difference(self._read_stored_bindings())
+        if lost := self._prune_notes.not_pruned(missing):
+            logger.warning("Restoring the deleted bindings of %s.", topology.exchange)
+            self._create()
+            self._bind(lost)
 
     @abstractmethod
     def _create(self) -> None:
@@ -113,6 +144,10 @@ class StoringTransport(Transport):
     @abstractmethod
     def _read_bindings(self) -> Iterable[Binding]:
         """Every service's bindings on our exchange."""
+
+    def _read_stored_bindings(self) -> Iterable[Binding]:
+        """For a transport whose `_read_bindings` adds some that other services cannot see."""
+        return self._read_bindings()
 
     def _bindings_version(self) -> object:
         """Quick to read, and changes with the bindings. Without it, each send reads them all."""
@@ -177,6 +212,7 @@ class PollingReceiver(Receiver):
             return []
         try:
             self._storing.ensure_setup()
+            self._storing.restore_bindings_if_due()
             deliveries = self._claim(limit, timeout)
         except TransportError:
             self._storing.forget_setup()

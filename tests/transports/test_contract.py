@@ -1,26 +1,42 @@
-from bridge.testing import InProcessContract, LeaseContract, RestartContract, TransportContract
+from dataclasses import replace
+
+import pytest
+
+from bridge.testing import (
+    DeletionContract,
+    InProcessContract,
+    LeaseContract,
+    RestartContract,
+    TransportContract,
+)
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take
 from bridge.transports.beanstalkd.receiver import BeanstalkdReceiver
+from tests.support.deleting import delete
+
+
+@pytest.fixture
+def broker(broker):
+    return replace(broker, delete=delete)
 
 
 class TestInMemory(InProcessContract, LeaseContract):
     broker_name = "in-memory"
 
 
-class TestSqlite(TransportContract, LeaseContract):
+class TestSqlite(TransportContract, DeletionContract, LeaseContract):
     broker_name = "sqlite"
 
 
-class TestRabbitMq(TransportContract, RestartContract):
+class TestRabbitMq(TransportContract, DeletionContract, RestartContract):
     broker_name = "rabbitmq"
 
 
-class TestRabbitMq4(TransportContract, RestartContract):
+class TestRabbitMq4(TransportContract, DeletionContract, RestartContract):
     broker_name = "rabbitmq4"
 
 
-class TestQuorumQueues(TransportContract, RestartContract):
+class TestQuorumQueues(TransportContract, DeletionContract, RestartContract):
     broker_name = "rabbitmq-quorum"
 
     def test_released_messages_keep_their_place_and_count_no_crash(self, rig):
@@ -34,43 +50,43 @@ class TestQuorumQueues(TransportContract, RestartContract):
         assert not any(delivery.redelivered for delivery in take(receiver, 5))
 
 
-class TestQuorumQueues4(TransportContract, RestartContract):
+class TestQuorumQueues4(TransportContract, DeletionContract, RestartContract):
     broker_name = "rabbitmq4-quorum"
 
 
-class TestRedis(TransportContract, LeaseContract, RestartContract):
+class TestRedis(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "redis"
 
 
-class TestPostgres(TransportContract, LeaseContract, RestartContract):
+class TestPostgres(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "postgresql"
 
 
-class TestMysql(TransportContract, LeaseContract, RestartContract):
+class TestMysql(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "mysql"
 
 
-class TestValkey(TransportContract, LeaseContract, RestartContract):
+class TestValkey(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "valkey"
 
 
-class TestPgBouncer(TransportContract, LeaseContract, RestartContract):
+class TestPgBouncer(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "pgbouncer"
 
 
-class TestMysql8(TransportContract, LeaseContract, RestartContract):
+class TestMysql8(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "mysql8"
 
 
-class TestMongoDb(TransportContract, LeaseContract, RestartContract):
+class TestMongoDb(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "mongodb"
 
 
-class TestFilesystem(TransportContract, LeaseContract):
+class TestFilesystem(TransportContract, DeletionContract, LeaseContract):
     broker_name = "filesystem"
 
 
-class TestBeanstalkd(TransportContract, LeaseContract, RestartContract):
+class TestBeanstalkd(TransportContract, DeletionContract, LeaseContract, RestartContract):
     broker_name = "beanstalkd"
 
     def test_an_expired_claim_passes_on_and_its_owner_loses_all_rights(self, rig, monkeypatch):

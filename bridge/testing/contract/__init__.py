@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from bridge.testing.broker import Broker
+from bridge.testing.contract.deletions import DeletionContract
 from bridge.testing.contract.delivery import DeliveryContract
 from bridge.testing.contract.faults import (
     FaultContract,
@@ -17,7 +18,13 @@ from bridge.testing.contract.looking import LookingContract
 from bridge.testing.contract.routing import RoutingContract, SharedRoutingContract
 from bridge.testing.rig import Rig
 
-__all__ = ["InProcessContract", "LeaseContract", "RestartContract", "TransportContract"]
+__all__ = [
+    "DeletionContract",
+    "InProcessContract",
+    "LeaseContract",
+    "RestartContract",
+    "TransportContract",
+]
 
 
 class InProcessContract(DeliveryContract, RoutingContract, FaultContract, LookingContract):
@@ -30,4 +37,4 @@ class InProcessContract(DeliveryContract, RoutingContract, FaultContract, Lookin
 
 
 class TransportContract(InProcessContract, SharedRoutingContract, ProcessContract):
-    """Add `LeaseContract` if claims expire, and `RestartContract` if there is a server."""
+    """Add `DeletionContract`, `LeaseContract` if claims expire, `RestartContract` for a server."""
