@@ -19,7 +19,7 @@ arguments = parser.parse_args()
 if unknown := set(arguments.scenarios) - set(SCENARIOS):
     parser.error(f"There is no scenario {', '.join(unknown)}. See --help.")
 
-COLUMNS = [*trial.Result._fields[:-1], "seconds"]
+COLUMNS = [*trial.Result._fields, "seconds"]
 print(f"{'scenario':<22}", *(f"{title:>14}" for title in COLUMNS))
 has_failed = False
 for name in arguments.scenarios or SCENARIOS:
@@ -33,7 +33,7 @@ for name in arguments.scenarios or SCENARIOS:
         has_failed = True
         print(f"{name:<22} failed: {error}", flush=True)
         continue
-    figures = [*result[:-1], round(time.monotonic() - started)]
+    figures = [*result, round(time.monotonic() - started)]
     print(f"{name:<22}", *(f"{figure:>14,}" for figure in figures), flush=True)
-    has_failed |= bool(result.lost) and not result.may_lose
+    has_failed |= bool(result.lost)
 sys.exit(has_failed)

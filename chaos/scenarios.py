@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -19,8 +20,8 @@ class Setting(NamedTuple):
     queue_options: dict = {}  # noqa: RUF012
     #: Faults that can happen only once in a run.
     last_faults: tuple = ()
-    #: The broker itself does not promise to keep what it has confirmed.
-    may_lose: bool = False
+    #: Kills the broker and starts it again. Without one, the first send is met by killing the rest.
+    kill_the_broker: Callable | None = None
 
 
 def _outlast_patience():
@@ -43,7 +44,8 @@ def behind_a_proxy(stage, server, *more_faults):
         proxy.cut()
 
     faults = [kill_the_broker, stall_connections, cut_connections, *more_faults]
-    return Setting(server.dsn.replace(str(server.port), str(proxy.port)), faults)
+    dsn = server.dsn.replace(str(server.port), str(proxy.port))
+    return Setting(dsn, faults, kill_the_broker=kill_the_broker)
 
 
 def rabbitmq(stage, kind):
@@ -69,9 +71,14 @@ def rabbitmq_cluster(stage):
         _outlast_patience()
         leader.start()
 
+    def kill_the_first_node():
+        first.kill()
+        first.start()
+
     hosts = ",".join(f"127.0.0.1:{node.port}" for node in nodes)
     quorum = {"arguments": {"x-queue-type": "quorum"}}
-    return Setting(f"amqp://guest:guest@{hosts}", [kill_the_leader], quorum)
+    dsn = f"amqp://guest:guest@{hosts}"
+    return Setting(dsn, [kill_the_leader], quorum, kill_the_broker=kill_the_first_node)
 
 
 def redis_sentinel(stage):
@@ -85,7 +92,7 @@ def redis_sentinel(stage):
         primary.kill()
 
     dsn = f"{sentinel.dsn}?sentinel_master=main"
-    return Setting(dsn, [], last_faults=(kill_the_primary,), may_lose=True)
+    return Setting(dsn, [], last_faults=(kill_the_primary,))
 
 
 def on_a_small_disk(stage, dsn):

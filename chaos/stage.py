@@ -24,18 +24,21 @@ class Stage(ExitStack):
         self.callback(lambda: [self._kill(name) for name in self._processes])
 
     def configure(self, dsn, queue_options):
-        options = {
+        sending = {
             "exchange": {"name": "chaos", "type": "topic"},
-            "queues": {"numbers": {"binding_keys": ["chaos.#"], **queue_options}},
             **dict.fromkeys(["lease", "heartbeat", "send_timeout"], PATIENCE),
         }
-        transports = {"work": {"dsn": dsn, "options": options, "retry_strategy": {"delay": 100}}}
+        queues = {"queues": {"numbers": {"binding_keys": ["chaos.#"], **queue_options}}}
+        transports = {
+            "work": {"dsn": dsn, "options": sending | queues, "retry_strategy": {"delay": 100}},
+            "publishing": {"dsn": dsn, "options": sending},
+        }
         settings = {"subscribers": "chaos.app", "transports": transports, "routing": {"*": "work"}}
         (self.folder / "messenger.yaml").write_text(json.dumps({"messenger": settings}))
         return self.folder / "messenger.yaml"
 
     def start(self, *names):
-        consume = ["bridge", "-c", self.folder / "messenger.yaml", "consume"]
+        consume = ["bridge", "-c", self.folder / "messenger.yaml", "consume", "work"]
         commands = {
             "publisher": ["chaos.publisher", self._choices.random()],
             "worker": consume,
@@ -63,6 +66,9 @@ class Stage(ExitStack):
 
     def kill_all_workers(self):
         self._replace("worker", "threaded-worker")
+
+    def kill_everyone(self):
+        self._replace(*self._processes)
 
     def kill_the_publisher(self):
         self._replace("publisher")
