@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 
 from bridge.errors import ConfigError
 from bridge.transports.options import ExchangeOptions, Options, QueueOptions
@@ -44,7 +43,7 @@ class Topology:
         """Whether the exchange chooses among its queues, and so may choose none."""
         return bool(self.exchange) and self.exchange_type != "fanout"
 
-    @cached_property
+    @property
     def bindings(self) -> frozenset[tuple[str, str]]:
         """The (queue, key) pairs to declare."""
         return frozenset(

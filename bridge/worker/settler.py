@@ -167,8 +167,7 @@ class Settler:
         copy: Packet,
         on_rejection: Callable[[Exception], None],
     ) -> None:
-        def report(error: Exception | None) -> None:
-            self._demand.stuck_at.discard(sender.name)
+        def settle(error: Exception | None) -> None:
             if error is None:
                 # The delay counts from the confirmation, which a first send can be slow to get.
                 if (retry_id := str(copy.headers.get(names.RETRY_ID))) in self._awaited_retries:
@@ -178,10 +177,16 @@ class Settler:
                 on_rejection(error)
             else:
                 feeder.release(original)
-            self._settled_at = time.monotonic()
-            self._unconfirmed.discard(copy)
-            if not self._unconfirmed:
-                self._demand.wake_worker()
+
+        def report(error: Exception | None) -> None:
+            self._demand.stuck_at.discard(sender.name)
+            try:
+                settle(error)
+            finally:
+                self._settled_at = time.monotonic()
+                self._unconfirmed.discard(copy)
+                if not self._unconfirmed:
+                    self._demand.wake_worker()
 
         self._unconfirmed.add(copy)
         self._couriers[sender].submit(Parcel(copy, report))

@@ -85,7 +85,8 @@ class TestRabbitMq:
 
         messenger.dispatch(Probe(1), DelayStamp(50))
 
-        wait_until(lambda: failures(messenger, transport="out"))
+        [kept] = wait_until(lambda: failures(messenger, transport="out"))
+        assert "none of the bindings" in kept.error
 
     def test_dropping_unrouted_messages_holds_up_no_others(self, rig):
         messenger = rig.open({"work": rig.exchange({"work": ["other"]}, unrouted="drop")})

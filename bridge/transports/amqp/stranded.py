@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from bridge import headers as names
 from bridge.errors import BridgeError
 from bridge.routing.copies import parked_copy
+from bridge.routing.unrouted import Unroutable
 from bridge.transports.amqp import steering
 from bridge.transports.amqp.listing import Lister
 from bridge.transports.amqp.returning import PAGE
@@ -32,12 +33,20 @@ def as_failures(transport: "AmqpTransport", lister: Lister) -> Iterator[Delivery
     for delivery, packet in _ours(transport, lister):
         destination = Destination.of(delivery.receipt.headers).name
         error = Stranded(f"Its way to '{destination}' was deleted while it was delayed.")
-        headers = parked_copy(packet, error, transport.name, delivery.queue).headers
-        # Both would differ from one listing to the next.
-        del headers[names.FAILED_AT]
-        identity = repr((packet.body, packet.headers.get(names.MESSAGE_ID), destination))
-        headers[names.FAILURE_ID] = hashlib.sha256(identity.encode()).hexdigest()[:12]
-        yield replace(delivery, headers=headers)
+        yield _as_failure(transport, delivery, packet, error)
+
+
+def with_reasons(transport: "AmqpTransport", unrouted: Lister) -> Iterator[Delivery]:
+    """The broker puts delayed messages among the unrouted ones, and does not say why."""
+    error = Unroutable(
+        "When its delay ended, none of the bindings that we made matched its routing key. "
+        "Another program's queue may have got it."
+    )
+    for delivery in unrouted.messages():
+        if names.FAILURE_ID in delivery.headers:
+            yield delivery
+        else:
+            yield _as_failure(transport, delivery, Packet(delivery.body, delivery.headers), error)
 
 
 def send_on(transport: "AmqpTransport") -> int:
@@ -55,6 +64,17 @@ def send_on(transport: "AmqpTransport") -> int:
     if count:
         logger.warning("Sent on %d delayed messages whose way had been deleted.", count)
     return count
+
+
+def _as_failure(
+    transport: "AmqpTransport", delivery: Delivery, packet: Packet, error: Exception
+) -> Delivery:
+    headers = parked_copy(packet, error, transport.name, delivery.queue).headers
+    # Its time and id would differ from one listing to the next.
+    del headers[names.FAILED_AT]
+    identity = repr((packet.body, packet.headers.get(names.MESSAGE_ID), packet.queue))
+    headers[names.FAILURE_ID] = hashlib.sha256(identity.encode()).hexdigest()[:12]
+    return replace(delivery, headers=headers)
 
 
 def _ours(transport: "AmqpTransport", lister: Lister) -> Iterator[tuple[Delivery, Packet]]:

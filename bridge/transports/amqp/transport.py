@@ -75,8 +75,12 @@ class AmqpTransport(Transport):
     def browse(self, queue: str) -> Iterator[Listing]:
         """Holds the messages that it has listed, so nobody else gets them until the end."""
         with closing(Lister(self, queue)) as lister:
-            is_stranded = queue == self.stranded_queue
-            messages = stranded.as_failures(self, lister) if is_stranded else lister.messages()
+            if queue == self.stranded_queue:
+                messages = stranded.as_failures(self, lister)
+            elif queue == self.topology.unrouted_queue:
+                messages = stranded.with_reasons(self, lister)
+            else:
+                messages = lister.messages()
             yield Listing(messages, lister.remove)
 
     def drop_oldest(self, queue: str, count: int) -> None:
