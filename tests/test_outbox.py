@@ -25,6 +25,7 @@ from tests.support.apps import (
     failures,
     local,
     on,
+    on_all_databases,
     on_databases,
     queued,
     running,
@@ -79,7 +80,7 @@ def shop(rig):
     return Shop(rig)
 
 
-@on_databases
+@on_all_databases
 @pytest.mark.parametrize("kind", ["session", "connection"])
 def test_only_a_committed_transaction_sends(shop, kind):
     messenger = shop.open(work={"outbox": "outbox"})
@@ -97,7 +98,7 @@ def test_only_a_committed_transaction_sends(shop, kind):
     assert (shop.effects(), stored(messenger, "outbox")) == ([2], [])
 
 
-@on_databases
+@on_all_databases
 def test_an_async_session_is_joined(shop):
     messenger = shop.open(work={"outbox": "outbox"})
 
@@ -150,7 +151,7 @@ def test_the_relay_keeps_keys_ids_and_delays_and_needs_no_classes(shop):
     assert ["No queue binds 'test.pong'" in it.error for it in failures(relay)] == [True]
 
 
-@on_databases
+@on_all_databases
 def test_the_relay_waits_out_an_outage_and_keeps_the_order(shop, rig, own_server):
     server = own_server(Redis())
     server.stop()
@@ -166,7 +167,7 @@ def test_the_relay_waits_out_an_outage_and_keeps_the_order(shop, rig, own_server
     assert (failures(messenger), stored(messenger, "outbox")) == ([], [])
 
 
-@on("postgresql", "mysql")
+@on("postgresql", "pgbouncer", "mysql", "mysql8")
 def test_a_row_that_commits_late_is_still_relayed(shop):
     messenger = shop.open(work={"outbox": "outbox"})
 
@@ -179,7 +180,7 @@ def test_a_row_that_commits_late_is_still_relayed(shop):
     assert messenger.consume("outbox", until_empty=True) == 1
 
 
-@on_databases
+@on_all_databases
 def test_handlers_and_what_they_dispatch_commit_or_roll_back_together(shop):
     attempts = []
 
@@ -208,7 +209,7 @@ def test_handlers_and_what_they_dispatch_commit_or_roll_back_together(shop):
     assert [len(stored(messenger, name)) for name in ("outbox", "after")] == [1, 1]
 
 
-@on_databases
+@on_all_databases
 def test_async_handlers_get_an_async_session(shop):
     async def books(message: Booked, session: AsyncSession, bus: MessageBus):
         await session.execute(message.insert)
@@ -252,7 +253,7 @@ def test_a_handler_that_rolls_back_is_not_taken_for_a_success(shop):
     assert "begin_nested" in failures(messenger)[0].error
 
 
-@on_databases
+@on_all_databases
 def test_the_inbox_gives_each_handler_one_effect(shop):
     @handler(batch_size=10)
     def books_many(messages: list[Booked], session: Session):
@@ -288,7 +289,7 @@ def test_a_message_without_an_id_needs_an_idempotency_key(shop):
     assert ["idempotency_key" in it.error for it in failures(messenger)] == [True]
 
 
-@on_databases
+@on_all_databases
 def test_the_inbox_forgets_after_its_time(shop):
     messenger = shop.open(book, work={"inbox": {"keep": "100ms"}})
 
@@ -300,7 +301,7 @@ def test_the_inbox_forgets_after_its_time(shop):
     assert wait_until(is_handled_again)
 
 
-@on_databases
+@on_all_databases
 def test_what_could_not_leave_after_the_commit_leaves_on_the_retry(shop, monkeypatch):
     def books_and_tells(message: Booked, session: Session, bus: MessageBus):
         session.execute(message.insert)

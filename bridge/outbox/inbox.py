@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import Column, Connection, MetaData, String, Table, Text, delete, select, update
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
 from bridge.envelope import Batch, Envelope
-from bridge.errors import UnrecoverableError
+from bridge.errors import TransportMisconfigured, UnrecoverableError
 from bridge.handlers.discovery import Handler
 from bridge.messages import key_of
 from bridge.routing.outgoing import Outgoing
@@ -78,7 +79,11 @@ class Inbox:
         if not self._has_table and all(it.topology.options.auto_setup for it in transports):
             self.setup()
         if time.monotonic() >= self._clean_at:
-            is_finished = self._database.write(_delete_expired) < _CLEANED_AT_ONCE
+            try:
+                is_finished = self._database.write(_delete_expired) < _CLEANED_AT_ONCE
+            except TransportMisconfigured:
+                self._has_table = False
+                raise
             pause = min(60, *self._retention.values()) if is_finished else 0
             self._clean_at = time.monotonic() + pause
 
@@ -126,7 +131,13 @@ class Inbox:
             "message_key": json.dumps(identity[2][:500]),
             "expires_at": _now() + timedelta(seconds=self._retention[received.transport_name]),
         }
-        if connection.execute(self._insert, record).rowcount:
+        try:
+            is_inserted = connection.execute(self._insert, record).rowcount
+        except DBAPIError as error:
+            if self._database.lacks_table(error):
+                self._has_table = False
+            raise
+        if is_inserted:
             admission.new_ids.append(record_id)
             return True
         unsent = connection.scalar(select(RECORDS.c.unsent).where(RECORDS.c.id == record_id))

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from bridge.errors import ConfigError
 
@@ -13,6 +13,8 @@ _DSN = re.compile(
 )
 _FILE_DSN = re.compile(r"(?P<scheme>sqlite|filesystem)://(?P<path>[^?]*)(?:\?(?P<query>.*))?")
 _HOST = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<name>[\w.-]*))(?::(?P<port>\d{1,5}))?")
+_SOCKET = re.compile(r"(?P<path>%2[fF].*?)(?::(?P<port>\d{1,5}))?")
+_WITH_SOCKET_AS_HOST = ("postgres", "mysql", "mariadb", "mongodb")
 _QUERY_KEY = re.compile(r"([\w.-]+)((?:\[[^\[\]]*\])*)")
 
 _MALFORMED = (
@@ -41,11 +43,13 @@ class Dsn:
             raise ConfigError("List several hosts in one DSN, with commas: scheme://one,two/path.")
         parts = match.groupdict()
         user, colon, password = (parts.get("credentials") or "").partition(":")
+        scheme = parts["scheme"].lower()
+        read_host = _host_or_socket if scheme.startswith(_WITH_SOCKET_AS_HOST) else parse_host
         return cls(
-            scheme=parts["scheme"].lower(),
+            scheme=scheme,
             user=unquote(user) or None,
             password=unquote(password) if colon else None,
-            hosts=tuple(parse_host(host) for host in parts.get("hosts", "").split(",") if host),
+            hosts=tuple(read_host(host) for host in parts.get("hosts", "").split(",") if host),
             path=parts["path"],
             query=_parse_query(parts["query"] or ""),
         )
@@ -66,8 +70,18 @@ def parse_host(text: str) -> tuple[str, int | None]:
     return match["ipv6"] or match["name"] or "localhost", int(match["port"] or 0) or None
 
 
+def _host_or_socket(text: str) -> tuple[str, int | None]:
+    """The path of a socket stands percent-encoded in the host's place: `%2Frun%2Fpostgresql`."""
+    if match := _SOCKET.fullmatch(text):
+        return unquote(match["path"]), int(match["port"] or 0) or None
+    return parse_host(text)
+
+
 def join_host(host: str, port: int | None) -> str:
-    host = f"[{host}]" if ":" in host else host
+    if host.startswith("/"):
+        host = quote(host, safe="")
+    elif ":" in host:
+        host = f"[{host}]"
     return f"{host}:{port}" if port else host
 
 

@@ -10,7 +10,7 @@ from bridge.stamps import TransportNamesStamp
 from bridge.testing import Broker
 from bridge.testing.rig import wait_until
 from tests.importer.conftest import Goods
-from tests.support.apps import failures, on, on_databases, stored
+from tests.support.apps import failures, on, on_all_databases, on_databases, stored
 from tests.support.catalogue import Catalogue
 from tests.support.servers import Beanstalkd, Postgres
 
@@ -26,7 +26,7 @@ def messenger_of(goods):
     return goods.rig.enter_context(Messenger.from_yaml(goods.rig.config))
 
 
-@on_databases
+@on_all_databases
 @either_way
 def test_bad_rows_are_set_aside_and_can_be_fixed_and_imported_again(goods, transport):
     goods.configure(transport=transport, steps=[f"{PARTS}.refuse_thirteen"])
@@ -63,7 +63,7 @@ def test_bad_rows_are_set_aside_and_can_be_fixed_and_imported_again(goods, trans
     assert ("2", "=1+1") in goods.rows()
 
 
-@on_databases
+@on_all_databases
 @either_way
 def test_the_later_row_wins_and_absent_columns_stay(goods, transport):
     goods.configure(transport=transport, chunk_size=3)
@@ -84,7 +84,7 @@ def test_the_later_row_wins_and_absent_columns_stay(goods, transport):
     ]
 
 
-@on_databases
+@on_all_databases
 def test_the_later_row_wins_in_whatever_order_chunks_arrive(goods):
     goods.configure(transport="import.goods")
     messenger = messenger_of(goods)
@@ -184,7 +184,7 @@ def test_a_schema_checks_rows_and_leaves_absent_columns_alone(goods, schema):
     assert "Ignoring what the schema lacks: colour" in finished.stderr
 
 
-@on_databases
+@on_all_databases
 def test_a_step_looks_up_foreign_keys(goods):
     goods.sql("INSERT INTO product VALUES (7, 'reduced', 0)")
     look_up = {"column": "tax_set", "table": "product", "by": "sku", "into": "tax_id"}
@@ -204,7 +204,7 @@ def test_localized_columns_reach_a_writer_of_ones_own(goods):
     assert goods.rows() == [("1/de_DE", "Becher"), ("1/en_US", "Mug")]
 
 
-@on("mysql")
+@on("mysql", "mysql8")
 def test_a_clash_on_another_unique_column_overwrites_no_row(goods):
     goods.sql("ALTER TABLE goods ADD UNIQUE (tax_id)")
 
@@ -227,7 +227,7 @@ def test_offset_limit_and_dry_run(goods, transport):
     assert [sku for sku, _ in goods.rows()] == ["1", "2"]
 
 
-@on_databases
+@on_all_databases
 @either_way
 def test_only_rows_that_change_raise_events_unless_those_are_off(goods, rig, transport):
     goods.configure({"publish": {"entities": {"goods": None}}}, transport=transport)
@@ -280,7 +280,7 @@ def test_a_wrong_importer_is_explained(goods, settings, fix):
     assert (finished.returncode, fix in finished.stderr) == (2, True), finished.stderr
 
 
-@on_databases
+@on_all_databases
 def test_what_a_schema_makes_still_meets_the_columns_rules(goods):
     kind = "DATETIME" if goods.catalogue.kind == "mysql" else "TIMESTAMP"
     goods.sql(f"ALTER TABLE goods ADD seen_at {kind}")
@@ -295,7 +295,7 @@ def test_what_a_schema_makes_still_meets_the_columns_rules(goods):
     assert "qty: 'many' is not a number" in finished.stderr
 
 
-@on_databases
+@on_all_databases
 def test_generated_and_json_columns(goods):
     stored_as = "VIRTUAL" if goods.catalogue.kind == "sqlite" else "STORED"
     goods.sql(f"ALTER TABLE goods ADD twice INTEGER GENERATED ALWAYS AS (qty * 2) {stored_as}")

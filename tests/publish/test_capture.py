@@ -8,7 +8,7 @@ from sqlalchemy.orm import Session
 
 from bridge import ConfigError, Subscriber
 from bridge.publish import EntityEvent, entity_event, events_disabled
-from tests.support.apps import failures, on, on_databases
+from tests.support.apps import failures, on, on_all_databases
 
 STOCK = "CREATE TABLE stock (id INTEGER PRIMARY KEY, product_id INTEGER, qty INTEGER, note TEXT)"
 
@@ -40,7 +40,7 @@ def brief(events):
     return [(event.action, event.id) for event in events]
 
 
-@on_databases
+@on_all_databases
 def test_events_carry_id_foreign_keys_and_modified_columns(catalogue, watch):
     catalogue.sql(STOCK)
     raised = watch(stock=None)
@@ -61,7 +61,7 @@ def test_events_carry_id_foreign_keys_and_modified_columns(catalogue, watch):
     ]  # fmt: skip
 
 
-@on_databases
+@on_all_databases
 def test_a_rolled_back_change_raises_nothing(catalogue, watch):
     raised = watch(product=None)
 
@@ -71,7 +71,7 @@ def test_a_rolled_back_change_raises_nothing(catalogue, watch):
     assert raised() == []
 
 
-@on_databases
+@on_all_databases
 def test_text_uuid_and_composite_keys_and_awkward_names(catalogue, watch):
     quote = catalogue.engine.dialect.identifier_preparer.quote
     uuid_type, key = "CHAR(36)" if catalogue.kind == "sqlite" else "UUID", str(uuid.uuid4())
@@ -94,7 +94,7 @@ def test_text_uuid_and_composite_keys_and_awkward_names(catalogue, watch):
     assert (events[1].modified_columns, events[3].foreign_keys) == (["it s"], {"a": 1, "b": "x"})
 
 
-@on_databases
+@on_all_databases
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
@@ -142,7 +142,7 @@ def test_a_wrong_rule_is_refused_before_it_can_break_a_write(catalogue, watch, e
         watch(**entities)
 
 
-@on_databases
+@on_all_databases
 @pytest.mark.parametrize(
     ("scope", "expected"),
     [((), []), (("stock",), [1, 11]), (("product", [1]), [11, 5])],
@@ -162,7 +162,7 @@ def test_events_can_be_disabled_for_a_block(catalogue, watch, scope, expected):
     assert [event.id for event in raised()] == [*expected, 99]
 
 
-@on_databases
+@on_all_databases
 @pytest.mark.parametrize("end", ["commit", "rollback", "error"])
 def test_disabling_never_outlives_its_transaction(catalogue, watch, end):
     raised = watch(product=None)
@@ -227,7 +227,7 @@ def test_the_replace_of_sqlite_raises_deletes_and_an_upsert_does_not(catalogue, 
     ]
 
 
-@on("mysql")
+@on("mysql", "mysql8")
 def test_setup_warns_of_the_cascades_that_mysql_hides(catalogue, rig):
     cascade = "FOREIGN KEY (product_id) REFERENCES product (id) ON DELETE CASCADE"
     catalogue.sql(f"{STOCK[:-1]}, {cascade})")
@@ -236,7 +236,7 @@ def test_setup_warns_of_the_cascades_that_mysql_hides(catalogue, rig):
     assert "stock.product_id cascades" in rig.run("publish:setup").stderr
 
 
-@on_databases
+@on_all_databases
 def test_setup_prints_checks_updates_and_removes(catalogue, rig):
     catalogue.rig.config.write_text(json.dumps(catalogue.settings()))
     assert rig.run("publish:setup", "--check").returncode == 1
@@ -256,7 +256,7 @@ def test_setup_prints_checks_updates_and_removes(catalogue, rig):
     assert events.ready == 1
 
 
-@on_databases
+@on_all_databases
 def test_a_watched_column_can_be_dropped_without_breaking_a_write(catalogue):
     catalogue.open()
     catalogue.sql("INSERT INTO product VALUES (1, 'a', 1)")

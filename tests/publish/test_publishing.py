@@ -8,7 +8,7 @@ from bridge.publish import Document, Publisher, Reader, entity_event
 from bridge.publish.keys import key_for
 from bridge.transports import Packet
 from bridge.worker.failures import Selection
-from tests.support.apps import failures, into, on, on_databases, stored
+from tests.support.apps import failures, into, on, on_all_databases, stored
 
 NO_RETRIES = {
     "publish.events": {
@@ -26,7 +26,7 @@ def test_keys_are_lowercase_in_scope_and_distinct_in_reference():
     assert key_for("p", "sku:1") != key_for("p", 1, mapping="sku")
 
 
-@on_databases
+@on_all_databases
 def test_the_row_is_the_document_and_an_unchanged_one_causes_no_write(catalogue):
     messenger = catalogue.open()
     catalogue.sql("INSERT INTO product VALUES (1, 'ż😀', 5), (2, 'b', NULL)")
@@ -58,7 +58,7 @@ def test_redis_holds_the_documents_json_under_the_documented_key(catalogue, serv
     assert redis.get(f"{start}:sku:A-1") == b'{"id":42}'
 
 
-@on_databases
+@on_all_databases
 def test_uuid_keys_are_published(catalogue):
     key, kind = uuid.uuid4(), "CHAR(36)" if catalogue.kind == "sqlite" else "UUID"
     catalogue.sql(f"CREATE TABLE token (id {kind} PRIMARY KEY)")
@@ -101,7 +101,7 @@ def localized(catalogue):
     return publisher
 
 
-@on_databases
+@on_all_databases
 def test_a_dropped_locale_or_a_moved_child_leaves_nothing_behind(catalogue, localized):
     catalogue.sql(
         "INSERT INTO label VALUES (1, 1, 'de_DE', 'a'), (2, 1, 'en_US', 'b'), (3, 1, 'pl', 'c')"
@@ -134,7 +134,7 @@ def test_a_message_from_another_application_needs_no_class(catalogue, localized)
     assert localized.built == [7]
 
 
-@on_databases
+@on_all_databases
 def test_one_entity_that_cannot_be_built_is_parked_alone(catalogue, localized):
     rows = ", ".join(f"({n}, {n}, 'pl', '{'' if n == 5 else 'x'}')" for n in range(20))
     catalogue.sql(f"INSERT INTO label VALUES {rows}")
@@ -164,7 +164,7 @@ def test_handle_bulk_gets_the_events_of_each_name(catalogue):
     assert catalogue.keys() == ["1", "2"]
 
 
-@on_databases
+@on_all_databases
 def test_keys_can_be_swapped_even_when_only_one_side_is_heard_of(catalogue):
     messenger = catalogue.open(product={"key_suffix_column": "sku"}, transports=NO_RETRIES)
     catalogue.sql("INSERT INTO product VALUES (1, 'a', 1), (2, 'A', 2)")
@@ -228,7 +228,7 @@ def test_a_mistake_in_the_section_is_explained(catalogue, settings, reason):
         catalogue.open(**settings)
 
 
-@on_databases
+@on_all_databases
 def test_numeric_keys_and_loosely_typed_values_are_published(catalogue):
     extra = {"sqlite": "TIMESTAMP", "postgresql": "INTEGER", "mysql": "INTEGER(5) ZEROFILL"}
     catalogue.sql(
@@ -242,7 +242,7 @@ def test_numeric_keys_and_loosely_typed_values_are_published(catalogue):
     assert catalogue.get(5)["shop_id"] == 7
 
 
-@on("mysql")
+@on("mysql", "mysql8")
 def test_a_set_is_published_in_one_order(catalogue):
     catalogue.sql("ALTER TABLE product ADD tags SET('a', 'b', 'c', 'd', 'e', 'f')")
     catalogue.open()
@@ -252,7 +252,7 @@ def test_a_set_is_published_in_one_order(catalogue):
     assert catalogue.get(1)["tags"] == list("abcdef")
 
 
-@on_databases
+@on_all_databases
 def test_a_swapped_table_and_an_added_column_are_followed(catalogue):
     publishing = catalogue.open().publishing
     catalogue.sql("INSERT INTO product VALUES (1, 'a', 1)")
@@ -271,7 +271,7 @@ def test_a_swapped_table_and_an_added_column_are_followed(catalogue):
     assert catalogue.get(1) == {"id": 1, "sku": "b", "price": 2, "color": "red"}
 
 
-@on("postgresql", "mysql")
+@on("postgresql", "mysql", "mysql8")
 def test_an_id_that_the_mirror_cannot_hold_is_parked(catalogue):
     catalogue.sql("CREATE TABLE page (url VARCHAR(400) PRIMARY KEY)")
     messenger = catalogue.open(product={"table": "page"}, transports=NO_RETRIES)

@@ -65,6 +65,8 @@ def running(messenger, *transports, **settings):
 
 
 on_databases = on("sqlite", "postgresql", "mysql")
+#: For tests on which a pooler, or the differences between MySQL and MariaDB, can bear.
+on_all_databases = on("sqlite", "postgresql", "pgbouncer", "mysql", "mysql8")
 
 
 def into(*targets):

@@ -299,6 +299,8 @@ class PgBouncer(Server):
             f"[databases]\n* = host=127.0.0.1 port={self.postgres.port}\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
             "unix_socket_dir =\nauth_type = trust\nauth_file = users\npool_mode = transaction\n"
+            # Many tests have a database of their own, and so a pool of their own.
+            "server_idle_timeout = 3\n"
         )
         if self.user:
             shutil.chown(self.folder, self.user)

@@ -6,12 +6,12 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from bridge import ConfigError, MessageRejected, TransportError
+from bridge import MessageRejected, TransportError
 from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
-from tests.support.apps import failures, local, on, on_databases, running, stored
+from tests.support.apps import failures, on, on_all_databases, running, stored
 
 
 def execute(transport, statement, *parameters):
@@ -24,7 +24,7 @@ def peek(rig, *arguments):
     return {json.loads(it["body"])["number"]: (it["state"], it["attempts"]) for it in listed}
 
 
-@on_databases
+@on_all_databases
 def test_each_message_shows_its_state_and_attempts(rig):
     retry_late = {"retry_strategy": {"delay": 3_600_000}}
     messenger = rig.open({"work": rig.queue("work") | retry_late})
@@ -42,7 +42,7 @@ def test_each_message_shows_its_state_and_attempts(rig):
     }
 
 
-@on_databases
+@on_all_databases
 def test_handled_messages_are_kept_for_a_while_and_waiting_ones_for_ever(rig):
     messenger = rig.open({"work": rig.queue("work", keep_handled="1h")})
     messenger.dispatch_many([Probe(1), Probe(2)])
@@ -57,7 +57,7 @@ def test_handled_messages_are_kept_for_a_while_and_waiting_ones_for_ever(rig):
     assert peek(rig, "--handled") == {2: ("handled", 0)}
 
 
-@on_databases
+@on_all_databases
 def test_a_fan_out_that_fails_leaves_no_copy(rig, monkeypatch):
     messenger = rig.open({"work": rig.exchange({"a": ["#"], "b": ["#"]})})
     work = messenger.transport("work")
@@ -72,7 +72,7 @@ def test_a_fan_out_that_fails_leaves_no_copy(rig, monkeypatch):
     assert stored(messenger, queue=rig.name("a")) == stored(messenger, queue=rig.name("b")) == []
 
 
-@on_databases
+@on_all_databases
 @pytest.mark.parametrize("headers", ["[]", "{}", "", "not json", '{"broken', ' {"a": "ż"}'])
 def test_a_row_with_odd_headers_is_parked(rig, headers):
     messenger = rig.open({"work": rig.queue("work")})
@@ -96,7 +96,8 @@ def test_a_notification_ends_the_wait(rig):
     rig.start("dispatch", "probe.sent", '{"number": 1}')
     gives_up_at = time.monotonic() + 60
 
-    deliveries = receiver.receive(1, 60) or receiver.receive(1, 0)
+    while not (deliveries := receiver.receive(1, 60)) and time.monotonic() < gives_up_at:
+        pass  # The start of listening also ends a wait.
 
     assert (len(deliveries), time.monotonic() < gives_up_at) == (1, True)
 
@@ -109,7 +110,7 @@ def test_a_message_past_the_servers_limit_is_rejected_clearly(rig):
         messenger.dispatch(Probe(1, '"' * 6_000_000))
 
 
-@on("postgresql")
+@on("postgresql", "pgbouncer")
 def test_a_row_that_nobody_announces_is_found(rig):
     messenger = rig.open({"work": rig.queue("work"), "other": rig.queue("other")})
     messenger.dispatch(Probe(1))
@@ -163,7 +164,7 @@ def test_a_send_notifies_unless_that_is_off(rig, use_notify):
     assert first.payload == (rig.name("work") if use_notify else "last")
 
 
-@on("postgresql")
+@on("postgresql", "pgbouncer", "mysql", "mysql8")
 def test_a_worker_that_hangs_in_mid_claim_blocks_its_rows_only_for_a_while(rig):
     messenger = rig.open({"work": rig.queue("work", send_timeout=1)})
     messenger.dispatch(Probe(1))
@@ -180,12 +181,7 @@ def test_a_worker_that_hangs_in_mid_claim_blocks_its_rows_only_for_a_while(rig):
     assert len(taken) == 1
 
 
-def test_mysql_options_that_would_switch_off_the_host_check_are_refused():
-    with pytest.raises(ConfigError, match="no MySQL option 'ssl_verify_identity'"):
-        local(transports={"work": "mysql://127.0.0.1/db?ssl_ca=ca.pem&ssl_verify_identity=true"})
-
-
-@on_databases
+@on_all_databases
 def test_the_reservation_of_a_killed_replay_expires(rig):
     messenger = rig.open({"work": rig.queue("work")})
     messenger.dispatch(Probe(1))
@@ -196,7 +192,7 @@ def test_the_reservation_of_a_killed_replay_expires(rig):
     assert [delivery.body] == [abandoned.body for abandoned in reserved]
 
 
-@on_databases
+@on_all_databases
 def test_a_reservation_that_has_expired_does_not_end_the_next_one(rig):
     messenger = rig.open({"work": rig.queue("work")})
     messenger.dispatch(Probe(1))

@@ -1,7 +1,10 @@
 """Django's database connections, as a worker and as the SQL transport need them."""
 
+from collections.abc import Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from asgiref.sync import sync_to_async
 from django.db import connections, reset_queries
@@ -12,7 +15,19 @@ from bridge.envelope import Envelope
 from bridge.middleware.base import CallNext
 from bridge.stamps import ReceivedStamp
 
-_PASSED_ON = ("sslmode", "sslrootcert", "sslcert", "sslkey", "options", "service", "passfile")
+#: They shape Django's own pool, cursors and Python values, and not the way to the server.
+_DJANGOS_OWN = {
+    "autocommit",
+    "context",
+    "conv",
+    "cursor_factory",
+    "pool",
+    "prepare_threshold",
+    "server_side_binding",
+    "use_unicode",
+}
+#: Keys of MySQL's `ssl` that are not simply a DSN's option without its prefix.
+_TLS_NAMES = {"password": "ssl_key_password", "verify_mode": "ssl_verify_cert"}
 
 
 def refresh_connections(envelope: Envelope, call_next: CallNext) -> Envelope:
@@ -48,8 +63,33 @@ def url_of(connection: Any) -> URL | None:
     if vendor not in ("postgresql", "mysql"):
         return None
     host = config["HOST"] or None
-    query = {name: str(value) for name, value in config["OPTIONS"].items() if name in _PASSED_ON}
+    query = _options_of(connection)
     if host and host.startswith("/"):
         query["host" if vendor == "postgresql" else "unix_socket"], host = host, None
     login = config["USER"] or None, config["PASSWORD"] or None
     return URL.create(vendor, *login, host, int(config["PORT"] or 0) or None, config["NAME"], query)
+
+
+def dsn_of(url: URL) -> str:
+    """SQLAlchemy would write a space in an option as a plus, which a DSN takes literally."""
+    location = url.set(query={}).render_as_string(hide_password=False)
+    return f"{location}?{urlencode(url.query, quote_via=quote)}" if url.query else location
+
+
+def _options_of(connection: Any) -> dict[str, str]:
+    """All are passed on. Whoever uses the connection refuses those that it cannot honour."""
+    options = dict(connection.settings_dict["OPTIONS"])
+    if isinstance(tls := options.get("ssl"), Mapping):
+        del options["ssl"]
+        options |= {_TLS_NAMES.get(name, f"ssl_{name}"): value for name, value in tls.items()}
+        if tls.get("ca") and _uses_mysqlclient(connection):
+            options.setdefault("ssl_mode", "VERIFY_CA")  # Unlike PyMySQL, it checks no host name.
+    return {
+        name: value.name if isinstance(value, Enum) else str(value)
+        for name, value in options.items()
+        if name not in _DJANGOS_OWN and value is not None
+    }
+
+
+def _uses_mysqlclient(connection: Any) -> bool:
+    return hasattr(connection, "Database") and connection.Database.__name__ == "MySQLdb"

@@ -10,7 +10,7 @@ from django.core import mail
 from django.db import connections
 
 from bridge.config.tree import ConfigTree
-from bridge.contrib.django.connections import refresh_connections, url_of
+from bridge.contrib.django.connections import dsn_of, refresh_connections, url_of
 from bridge.contrib.django.outbox import join_atomic_block
 from bridge.messenger import Messenger
 from bridge.middleware.send import SendMiddleware
@@ -66,9 +66,7 @@ def add_databases(tree: ConfigTree) -> ConfigTree:
     if isinstance(section, dict) and isinstance(section.get("connections") or {}, Mapping):
         urls = {alias: url_of(connections[alias]) for alias in connections}
         section["connections"] = {
-            alias: url.render_as_string(hide_password=False).replace("%", "%%")
-            for alias, url in urls.items()
-            if url
+            alias: dsn_of(url).replace("%", "%%") for alias, url in urls.items() if url
         } | (section.get("connections") or {})
     return tree
 

@@ -63,11 +63,7 @@ class SqliteTarget(Target):
             yield page
 
     def token(self, resource: str, params: Params) -> str:
-        if self._file_identity() != self._opened:
-            # The file was deleted or replaced, and our connections still hold the old one.
-            self._database.close()
-            self._opened = None
-        self._ensure_table()
+        self._database.create([_DOCUMENTS])  # A new file can take the number of a deleted one.
         statement, key = "SELECT data FROM documents WHERE key = ?", f" token of {resource}"
         while not (found := self._column(self._database.read, statement, key)):
             adding = "INSERT OR IGNORE INTO documents VALUES (?, 0, 0, ?) RETURNING key"
@@ -78,7 +74,7 @@ class SqliteTarget(Target):
         self._database.close()
 
     def _ensure_table(self) -> None:
-        if self._opened is None:
+        if self._opened is None or self._opened != self._file_identity():
             self._database.create([_DOCUMENTS])
             self._opened = self._file_identity()
 

@@ -1,141 +1,69 @@
-"""One database: its URL, its connections, and statements that survive a hiccup."""
+"""Statements on one database, which wait their turn at its pool and survive a hiccup."""
 
 import random
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from copy import copy
+from functools import partial
+from math import ceil
 from pathlib import Path
-from typing import Any, TypeVar
-from urllib.parse import unquote
+from threading import get_ident
+from typing import Any, Self, TypeVar, cast
 
-from sqlalchemy import URL, Connection, Engine, NullPool, Table, create_engine, event, inspect
+from sqlalchemy import URL, Connection, Table, inspect
 from sqlalchemy.exc import DBAPIError, SQLAlchemyError
 from sqlalchemy.schema import CreateIndex, CreateTable
 
-from bridge.errors import ConfigError, TransportError, require_known
-from bridge.forking import at_fork
-from bridge.text import suggest
-from bridge.transports.drivers import Pool, Translating
+from bridge.errors import TransportError
+from bridge.transports.drivers import Translating
 from bridge.transports.dsn import Dsn
-from bridge.transports.sql.dialects import DIALECTS
+from bridge.transports.sql.connectors import statement_timeout
+from bridge.transports.sql.endpoint import Use
+from bridge.transports.sql.lenders import Lender
+from bridge.transports.sql.permits import NoFreeConnection
+from bridge.transports.sql.pool import pool_for
+from bridge.transports.sql.urls import endpoint_of, lead_to_one_database
 
 Result = TypeVar("Result")
 #: Takes SQL whose parameters are written as `?`, and then those. Returns the rows.
 Run = Callable[..., list[Any]]
 
-# Doctrine's own additions to a DATABASE_URL. We always speak full UTF-8.
-_DOCTRINE_ONLY = ("serverVersion", "charset")
-# With ssl_verify_cert or ssl_verify_identity, PyMySQL would drop ssl_ca and the host's check.
-_MYSQL_OPTIONS = (
-    *("ssl_ca", "ssl_capath", "ssl_cert", "ssl_key", "ssl_cipher", "ssl_check_hostname"),
-    *("unix_socket", "init_command", "sql_mode", "collation", "program_name", "bind_address"),
-    *("connect_timeout", "read_timeout", "write_timeout"),
-)
-
-
-class _Autocommitting:
-    def __init__(self, engine: Engine) -> None:
-        connection: Any = engine.raw_connection()
-        connection.detach()
-        engine.dialect.set_isolation_level(connection.dbapi_connection, "AUTOCOMMIT")
-        self._connection, self._cursor = connection, connection.cursor()
-
-    def run(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
-        self._cursor.execute(statement, parameters)
-        return list(self._cursor.fetchall()) if statement.startswith("SELECT") else []
-
-    def close(self) -> None:
-        self._connection.invalidate()
-
 
 class Database:
-    def __init__(self, dsn: Dsn, root: Path, timeout: float = 30) -> None:
-        family = dsn.scheme.partition("+")[0]
-        if family not in DIALECTS:
-            raise ConfigError(f"'{family}://' is no SQL database. {suggest(family, DIALECTS)}")
-        self.dialect = DIALECTS[family]
+    """It owns no connection: all that have the same DSN borrow from one pool."""
+
+    def __init__(self, dsn: Dsn, root: Path, timeout: float = 30, use: Use = Use.FEATURES) -> None:
+        endpoint = endpoint_of(dsn, root)
+        self.dialect = endpoint.dialect
+        self.url = endpoint.url
+        self.address = endpoint.address
         self.timeout = timeout
-        self.url = self._url_of(dsn, root)
-        self.address = repr(replace(dsn, scheme=self.dialect.name))
-        if family == "sqlite":
-            self.address = f"sqlite:///{self.url.database}"
-        self._engines: list[Engine] = []
-        self._engine = self._queue_engine(max_overflow=-1)
-        self._unpooled = self._queue_engine(poolclass=NullPool)
-        self._driver_error: type[Exception] = self._engine.dialect.loaded_dbapi.Error
+        self.pool = pool_for(endpoint)
+        self._use = use
+        compiler_class: Any = self.url.get_dialect()
+        self._compiler = compiler_class(dbapi=compiler_class.import_dbapi())
+        self._driver_error: type[Exception] = self._compiler.loaded_dbapi.Error
         self._translating = Translating(
             self.address, (SQLAlchemyError, self._driver_error, OSError), self.dialect.classify
         )
-        self._autocommitting: Pool[_Autocommitting] = Pool()
-        self._reading = self._engine.execution_options(read_only=True)
-        if family == "sqlite":
-            # A child that inherits an open database believes that it holds the parent's locks.
-            at_fork("before", self.close)
-        at_fork("after_in_child", self._abandon_connections)
 
-    def _url_of(self, dsn: Dsn, root: Path) -> URL:
-        name = unquote(dsn.path.removeprefix("/"))
-        if self.dialect.name == "sqlite":
-            if not dsn.path.startswith("/") or name in ("", ":memory:"):
-                raise ConfigError(
-                    "An SQLite DSN names a file: sqlite:///var/broker.db under the project root, "
-                    "or sqlite:////var/lib/broker.db with four slashes. For no file, use "
-                    "in-memory://."
-                )
-            return URL.create("sqlite", database=str(root / name))
-        if len(dsn.hosts) > 1:
-            raise ConfigError("A database DSN takes one host. Name the primary, or a proxy.")
-        host, port = dsn.hosts[0] if dsn.hosts else (None, None)
-        query = {key: value for key, value in dsn.query.items() if key not in _DOCTRINE_ONLY}
-        if self.dialect.name == "mysql":
-            for option in query:
-                require_known("MySQL option", option, _MYSQL_OPTIONS)
-            query["charset"] = "utf8mb4"
-        return URL.create(self.dialect.driver, dsn.user, dsn.password, host, port, name, query)
-
-    def _create_engine(self, **options: Any) -> Engine:
-        engine = create_engine(self.url, **options)
-        self.dialect.prepare(engine)
-
-        @event.listens_for(engine, "handle_error")
-        def leave_if_demoted(context: Any) -> None:
-            context.is_disconnect |= self.dialect.is_demoted(context.original_exception)
-
-        self._engines.append(engine)
-        return engine
-
-    def _queue_engine(self, **pool: Any) -> Engine:
-        options = self.dialect.queue_engine_options(self.timeout)
-        engine = self._create_engine(hide_parameters=True, **options, **pool)
-        self.dialect.limit_statements(engine, self.timeout)
-        return engine
-
-    def handler_engine(self) -> Engine:
-        """An engine for users' own statements: no deadline, and no dead connection lent."""
-        self.make_folder()
-        return self._create_engine(**self.dialect.handler_engine_options())
+    def for_use(self, use: Use, timeout: float) -> Self:
+        """The same database, through another share of its pool."""
+        other = copy(self)
+        other._use, other.timeout = use, timeout
+        return other
 
     def is_reached_by(self, url: URL) -> bool:
         """Whether another engine's URL leads to this very database."""
-        dialect = DIALECTS.get(url.get_backend_name())
-        if dialect is None or dialect.name != self.dialect.name:
-            return False
-        if dialect.name == "sqlite":
-            return Path(url.database or "").resolve() == Path(self.url.database or "").resolve()
-
-        def place(url: URL) -> tuple[object, ...]:
-            host = None if url.host in ("localhost", "127.0.0.1", "::1") else url.host
-            return host, url.port or dialect.default_port, url.database
-
-        return place(url) == place(self.url)
+        return lead_to_one_database(self.pool.endpoint, url)
 
     def write(self, work: Callable[[Connection], Result]) -> Result:
         """Run the work in a transaction. It is run again after a deadlock or a lost connection."""
-        return self._attempt(self._engine, work)
+        return self._outlast_hiccups(partial(self._transact, work, read_only=False))
 
     def read(self, work: Callable[[Connection], Result]) -> Result:
-        return self._attempt(self._reading, work)
+        return self._outlast_hiccups(partial(self._transact, work, read_only=True))
 
     def run(self, statement: str, *parameters: Any) -> list[Any]:
         """Run one statement that commits by itself, and return its rows.
@@ -143,14 +71,8 @@ class Database:
         It goes straight to the driver: a transaction would take two more round trips, and
         SQLAlchemy's part in it as long again.
         """
-        deadline = time.monotonic() + self.timeout
         statement = statement.replace("?", self.dialect.placeholder)
-        with self._translating:
-            return self._autocommitting.use(
-                lambda it: self._outlast_contention(deadline, it.run, statement, parameters),
-                lambda: self._outlast_contention(deadline, _Autocommitting, self._unpooled),
-                deadline,
-            )
+        return self._outlast_hiccups(partial(self._run_directly, statement, parameters))
 
     def run_on(self, connection: Connection) -> Run:
         """The counterpart of `run` for a transaction."""
@@ -161,39 +83,85 @@ class Database:
 
         return run
 
-    def _attempt(self, engine: Engine, work: Callable[[Connection], Result]) -> Result:
-        def transact() -> Result:
-            with engine.begin() as connection:
-                return work(connection)
-
+    def _outlast_hiccups(self, act: Callable[[], Result]) -> Result:
         deadline = time.monotonic() + self.timeout
+        may_reconnect = True
         with self._translating:
-            try:
-                return self._outlast_contention(deadline, transact)
-            except DBAPIError as error:
-                if not error.connection_invalidated or time.monotonic() >= deadline:
-                    raise
-            return self._outlast_contention(deadline, transact)
+            while True:
+                try:
+                    return self._in_turn(deadline, act)
+                except (DBAPIError, self._driver_error) as error:
+                    if time.monotonic() >= deadline:
+                        raise
+                    if self.dialect.is_contention(getattr(error, "orig", error)):
+                        time.sleep(random.uniform(0, 0.005))
+                    elif may_reconnect and getattr(error, "connection_invalidated", False):
+                        may_reconnect = False
+                        self.close()  # The other idle connections have probably died too.
+                    else:
+                        raise
 
-    def _outlast_contention(
-        self, deadline: float, act: Callable[..., Result], *args: Any
-    ) -> Result:
-        while True:
-            try:
-                return act(*args)
-            except (DBAPIError, self._driver_error) as error:
-                cause = getattr(error, "orig", error)
-                if time.monotonic() >= deadline or not self.dialect.is_contention(cause):
-                    raise
-            time.sleep(random.uniform(0, 0.005))
+    def _in_turn(self, deadline: float, act: Callable[[], Result]) -> Result:
+        permits, thread = self.pool.permits[self._use], get_ident()
+        if thread in permits.holders:
+            return act()  # To wait while holding a permit could be to wait for ourselves.
+        patience = min(deadline - time.monotonic(), self.pool.endpoint.pool_timeout or self.timeout)
+        permits.acquire(patience)
+        token = statement_timeout.set(self._statement_timeout(deadline))
+        try:
+            permits.holders.add(thread)
+            return act()
+        finally:
+            permits.holders.discard(thread)
+            permits.release()
+            statement_timeout.reset(token)
+
+    def _statement_timeout(self, deadline: float) -> float:
+        if self._use is Use.FEATURES:
+            return self.timeout  # A long wait for a turn must not fail a chunk's slow statement.
+        # In tenths, because MySQL's driver makes a system call whenever it changes.
+        return max(ceil((deadline - time.monotonic()) * 10), 1) / 10
+
+    def _transact(self, work: Callable[[Connection], Result], read_only: bool) -> Result:
+        engine = self.pool.engine("features" if self._use is Use.FEATURES else "queues")
+        with engine.connect().execution_options(read_only=read_only) as lent, lent.begin():
+            return work(lent)
+
+    def _run_directly(self, statement: str, parameters: Sequence[Any]) -> list[Any]:
+        lender = cast(Lender, self.pool.engine("queues").pool)
+        entry = lender.lend()
+        try:
+            if (cursor := entry.info.get("cursor")) is None:
+                cursor = entry.info["cursor"] = cast(Any, entry.dbapi_connection).cursor()
+            cursor.execute(statement, parameters)
+            return list(cursor.fetchall()) if statement.startswith("SELECT") else []
+        except self._driver_error as error:
+            if self.dialect.is_contention(error):
+                raise
+            is_broken = self._compiler.is_disconnect(error, entry.dbapi_connection, None)
+            # A late reply on it could be taken for the answer to the next request.
+            entry.close()
+            is_lost = is_broken or self.dialect.is_demoted(error)
+            raise DBAPIError(None, None, error, connection_invalidated=is_lost) from None
+        except BaseException:
+            entry.close()
+            raise
+        finally:
+            lender.take_back(entry)
 
     def tune_for_queue(self, connection: Connection) -> None:
-        self.dialect.prefer_index(connection, most_idle=self.timeout)
+        self.dialect.guard_queue(connection, most_idle=self.timeout)
 
     def is_outage(self, error: TransportError) -> bool:
         """As against a statement that is wrong, which no waiting would mend."""
         cause = error.__cause__
-        return isinstance(cause, self._driver_error) and self.dialect.is_unavailable(cause)
+        if isinstance(cause, self._driver_error):
+            return self.dialect.is_unavailable(cause)
+        return isinstance(cause, NoFreeConnection)
+
+    def lacks_table(self, error: BaseException) -> bool:
+        """Whether the driver's error, as SQLAlchemy, Django or we wrap it, is for a lost table."""
+        return self.dialect.is_missing_table(error.__cause__ or error)
 
     def within(self, connection: Connection, work: Callable[[Connection], Result]) -> Result:
         """Run the work once, in the caller's transaction."""
@@ -228,13 +196,13 @@ class Database:
         return connection.exec_driver_sql(statement, list(rows)).rowcount
 
     def quote(self, table: Table) -> str:
-        return self._engine.dialect.identifier_preparer.format_table(table)
+        return str(self._compiler.identifier_preparer.format_table(table))
 
     def definition(self, table: Table) -> list[str]:
         """Statements that create the table and its indexes, unless they exist."""
         parts: list[Any] = [CreateTable(table, if_not_exists=True)]
         parts += [CreateIndex(index, if_not_exists=True) for index in table.indexes]
-        return [str(part.compile(self._engine)) for part in parts]
+        return [str(part.compile(dialect=self._compiler)) for part in parts]
 
     def has(self, table: Table) -> bool:
         if self.dialect.name == "sqlite" and not Path(self.url.database or "").exists():
@@ -262,10 +230,5 @@ class Database:
                 Path(self.url.database or "").parent.mkdir(parents=True, exist_ok=True)
 
     def close(self) -> None:
-        self._autocommitting.close()
-        for engine in self._engines:
-            engine.dispose()
-
-    def _abandon_connections(self) -> None:
-        for engine in self._engines:
-            engine.dispose(close=False)
+        """Close the pool's idle connections. Whoever still uses the database opens new ones."""
+        self.pool.stock.close_idle()

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from math import ceil
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Insert, Table, event
+from sqlalchemy import Connection, Insert, Table
 from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from bridge.errors import MessageRejected, TransportError, TransportMisconfigured
+
+# A queue's statistics are always stale, so the planner takes a backlog for a few rows.
+_PREFER_INDEX = "SET LOCAL enable_sort = off; SET LOCAL jit = off"
 
 
 class Dialect(ABC):
@@ -19,6 +22,10 @@ class Dialect(ABC):
     placeholder = "%s"
     skip_locked = "FOR UPDATE SKIP LOCKED"
     has_row_locks = True
+    #: For our own statements. MySQL's default locks gaps, and so makes senders wait for claims.
+    isolation_level: str | None = "READ COMMITTED"
+    #: Starts a transaction on a connection that commits each statement by itself.
+    begin: str | None = "BEGIN"
     #: The database's clock in UTC, cut to the second as PHP writes it.
     this_second: str
 
@@ -53,31 +60,22 @@ class Dialect(ABC):
     @abstractmethod
     def insert_if_absent(self, table: Table) -> Insert: ...
 
-    @abstractmethod
-    def queue_engine_options(self, timeout: float) -> dict[str, Any]:
-        """`create_engine` arguments that give each statement a deadline."""
-
-    def handler_engine_options(self) -> dict[str, Any]:
-        """Handlers queue for a connection, as hundreds at once would exhaust the server."""
-        pool = {"pool_size": 10, "max_overflow": 20, "pool_timeout": None}
-        return {"pool_pre_ping": True, "hide_parameters": True, **pool}
-
-    def prepare(self, engine: Engine) -> None:  # noqa: B027
-        """Add whatever listeners a new engine needs."""
-
     def notifying(self, channel: str) -> str:
         """The end of a statement that wakes the idle workers of the rows' queues."""
         return ""
 
-    def prefer_index(self, connection: Connection, most_idle: float = 0) -> None:  # noqa: B027
-        """In this transaction, read in index order. End it if we fall silent for `most_idle`."""
+    def prefer_index(self, connection: Connection) -> None:  # noqa: B027
+        """In this transaction, read in index order."""
+
+    def guard_queue(self, connection: Connection, most_idle: float) -> None:  # noqa: B027
+        """As `prefer_index`, and have the server end the transaction if we fall silent that long.
+
+        A locked table soon counts as contention, so that other tables get a turn at the pool.
+        """
 
     def is_demoted(self, error: BaseException) -> bool:
         """The server is a replica now, and a new connection may reach the primary."""
         return False
-
-    def limit_statements(self, engine: Engine, timeout: float) -> None:  # noqa: B027
-        """Add a deadline, where the driver has no argument for one."""
 
     @abstractmethod
     def is_contention(self, error: BaseException) -> bool:
@@ -102,6 +100,8 @@ class Sqlite(Dialect):
     placeholder = "?"
     skip_locked = ""
     has_row_locks = False
+    isolation_level = None
+    begin = None  # Its connector begins every transaction.
     this_second = "datetime('now')"
 
     def clock(self, offset: float = 0) -> str:
@@ -115,29 +115,6 @@ class Sqlite(Dialect):
 
     def insert_if_absent(self, table: Table) -> Insert:
         return sqlite.insert(table).on_conflict_do_nothing()
-
-    def queue_engine_options(self, timeout: float) -> dict[str, Any]:
-        # SQLite's own waiting soon sleeps 100 ms at a time, so we take over early and try again.
-        return {"connect_args": {"timeout": 0.01}}
-
-    def handler_engine_options(self) -> dict[str, Any]:
-        return super().handler_engine_options() | {"connect_args": {"timeout": 30}}
-
-    def prepare(self, engine: Engine) -> None:
-        @event.listens_for(engine, "connect")
-        def configure(connection: Any, _: object) -> None:
-            connection.isolation_level = None
-            cursor = connection.cursor()
-            cursor.execute("PRAGMA journal_mode=WAL")
-            cursor.execute("PRAGMA synchronous=FULL")
-            cursor.execute("PRAGMA temp_store=MEMORY")  # Or each savepoint writes a file.
-            cursor.close()
-
-        @event.listens_for(engine, "begin")
-        def lock_at_once(connection: Connection) -> None:
-            # A reader that turns writer fails without waiting, if another has written meanwhile.
-            if not connection.get_execution_options().get("read_only"):
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def is_contention(self, error: BaseException) -> bool:
         return "locked" in str(error)
@@ -159,6 +136,7 @@ class Postgres(Dialect):
     driver = "postgresql+psycopg"
     async_driver = "postgresql+psycopg_async"
     default_port = 5432
+    begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
     this_second = "date_trunc('second', timezone('UTC', statement_timestamp()))"
 
     def clock(self, offset: float = 0) -> str:
@@ -177,45 +155,33 @@ class Postgres(Dialect):
     def insert_if_absent(self, table: Table) -> Insert:
         return postgresql.insert(table).on_conflict_do_nothing()
 
-    def queue_engine_options(self, timeout: float) -> dict[str, Any]:
-        # Prepared statements would keep a plan made for an empty table, and break PgBouncer.
-        arguments: dict[str, Any] = {"connect_timeout": ceil(timeout), "prepare_threshold": None}
-        arguments |= {"client_encoding": "utf8"}
-        return {"connect_args": arguments, "isolation_level": "READ COMMITTED"}
-
     def notifying(self, channel: str) -> str:
         return f"RETURNING pg_notify('{channel}', queue_name)"
 
     def is_demoted(self, error: BaseException) -> bool:
         return getattr(error, "sqlstate", None) == "25006"
 
-    def prefer_index(self, connection: Connection, most_idle: float = 0) -> None:
-        # A queue's statistics are always stale, so the planner takes a backlog for a few rows.
-        statement = "SET LOCAL enable_sort = off; SET LOCAL jit = off"
-        if most_idle:
-            statement += f"; SET LOCAL idle_in_transaction_session_timeout = '{ceil(most_idle)}s'"
-        connection.exec_driver_sql(statement)
+    def prefer_index(self, connection: Connection) -> None:
+        connection.exec_driver_sql(_PREFER_INDEX)
 
-    def limit_statements(self, engine: Engine, timeout: float) -> None:
-        from bridge.transports.sql.postgres import connection_class
-
-        limited = connection_class(timeout)
-
-        @event.listens_for(engine, "do_connect")
-        def connect(_: object, __: object, args: Any, kwargs: Any) -> Any:
-            return limited.connect(*args, **kwargs)
+    def guard_queue(self, connection: Connection, most_idle: float) -> None:
+        connection.exec_driver_sql(
+            f"{_PREFER_INDEX}; SET LOCAL lock_timeout = '1s'; "
+            f"SET LOCAL idle_in_transaction_session_timeout = '{ceil(most_idle)}s'"
+        )
 
     def is_contention(self, error: BaseException) -> bool:
-        return getattr(error, "sqlstate", None) in ("40001", "40P01")
+        return getattr(error, "sqlstate", None) in ("40001", "40P01", "55P03")
 
     def is_unavailable(self, error: BaseException) -> bool:
         state = getattr(error, "sqlstate", None)
         if state is None:
             return "connect" in str(error) or "no answer" in str(error)
-        return bool(state.startswith(("08", "25006", "40", "53", "57P")))
+        return bool(state.startswith(("08", "25006", "40", "53", "55P03", "57P")))
 
     def is_missing_table(self, error: BaseException) -> bool:
-        return getattr(error, "sqlstate", None) == "42P01"
+        # Django may use psycopg2, which has another name for it.
+        return "42P01" in (getattr(error, "sqlstate", None), getattr(error, "pgcode", None))
 
     def classify(self, error: BaseException) -> type[TransportError]:
         if "authentication failed" in str(error) or "does not exist" in str(error):
@@ -252,10 +218,15 @@ class Mysql(Dialect):
     def insert_if_absent(self, table: Table) -> Insert:
         return mysql.insert(table).prefix_with("IGNORE")
 
-    def queue_engine_options(self, timeout: float) -> dict[str, Any]:
-        limits = dict.fromkeys(["connect_timeout", "read_timeout", "write_timeout"], timeout)
-        # The default level locks the gaps between rows, and so makes senders wait for claims.
-        return {"connect_args": limits, "isolation_level": "READ COMMITTED"}
+    def guard_queue(self, connection: Connection, most_idle: float) -> None:
+        # MySQL has these limits only for a whole session. The pool replaces one that has ended.
+        seconds = ceil(most_idle)
+        if connection.info.get("most_idle") != seconds:
+            connection.exec_driver_sql(
+                f"SET SESSION wait_timeout = {seconds}, net_write_timeout = {seconds}, "
+                "lock_wait_timeout = 1"
+            )
+            connection.info["most_idle"] = seconds
 
     def is_contention(self, error: BaseException) -> bool:
         return error.args[:1] in ((1205,), (1213,))
@@ -264,22 +235,19 @@ class Mysql(Dialect):
         return error.args[:1] in ((1290,), (1792,), (1836,))
 
     def is_unavailable(self, error: BaseException) -> bool:
-        down = (0, 1040, 1053, 1290, 1927, 2002, 2003, 2006, 2013)
+        down = (0, 1040, 1053, 1290, 1927, 2002, 2003, 2006, 2013, 4031)
         return self.is_contention(error) or any(code in down for code in error.args[:1])
 
     def is_missing_table(self, error: BaseException) -> bool:
         return error.args[:1] == (1146,)
 
     def classify(self, error: BaseException) -> type[TransportError]:
-        if error.args[:1] in ((1044,), (1045,), (1049,)):
+        if error.args[:1] in ((1044,), (1045,), (1049,), (2026,)):
             return TransportMisconfigured
         return MessageRejected if error.args[:1] == (1153,) else super().classify(error)
 
 
 DIALECTS: dict[str, Dialect] = {
-    "sqlite": Sqlite(),
-    "postgres": Postgres(),
-    "postgresql": Postgres(),
-    "mysql": Mysql(),
-    "mariadb": Mysql(),
+    dialect.name: dialect for dialect in (Sqlite(), Postgres(), Mysql())
 }
+DIALECTS |= {"postgres": DIALECTS["postgresql"], "mariadb": DIALECTS["mysql"]}

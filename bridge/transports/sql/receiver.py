@@ -6,23 +6,28 @@ is the row's first header, where SQL can add, test and remove it without parsing
 """
 
 import secrets
+import threading
 import time
 from binascii import unhexlify
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
+from bridge.errors import TransportMisconfigured
 from bridge.headers import CRASHES
 from bridge.transports.base import Delivery
+from bridge.transports.sql.clock_watch import ClockWatch
+from bridge.transports.sql.listener import Topic
 from bridge.transports.sql.rows import CLAIM, ids_in, read_row, unclaimed_headers
+from bridge.transports.sql.scan_start import scan_start_for
 from bridge.transports.storing import PollingReceiver
 from bridge.transports.topology import handled_queue
 from bridge.transports.wrapping import RAW_HEADERS, parse_json, to_json
 
 if TYPE_CHECKING:
-    from bridge.transports.sql.postgres import Listener
     from bridge.transports.sql.transport import SqlTransport
 
 _CLEANED_AT_ONCE = 2000
@@ -43,28 +48,39 @@ class SqlReceiver(PollingReceiver):
         self._without_token = self._dialect.concat(
             "'{'", f"substr(headers, {len(self._token) + 1})"
         )
-        self._next_rows = (
-            f"FROM {self._table} WHERE queue_name = ? AND available_at <= {self._dialect.clock()} "
-            f"AND {transport.unclaimed} ORDER BY available_at, id"
-        )
         self._was_empty = False
         self._expects_small_rows = False
         self._next_cleaning = 0.0
-        self._listener: Listener | None = None
-        if self._dialect.name == "postgresql" and self._options.use_notify:
-            from bridge.transports.sql import postgres
+        self._announced = threading.Event()
+        self._listens = (
+            self._dialect.name == "postgresql"
+            and self._options.use_notify
+            and not self._database.pool.endpoint.is_behind_pooler
+        )
+        self._scan_start = scan_start_for(transport, queue)
+        self._clock = ClockWatch(transport, queue) if self._dialect.name == "sqlite" else None
 
-            self._listener = postgres.Listener(
-                self._database.url, self._options.table_name, self._options.send_timeout
-            )
+    @property
+    def _next_rows(self) -> str:
+        conditions = ["queue_name = ?", f"available_at <= {self._dialect.clock()}"]
+        if self._clock and self._clock.distrusts_expiry:
+            conditions.append("delivered_at IS NULL")
+        else:
+            conditions.append(self._transport.unclaimed)
+        if self._scan_start and self._scan_start.time:
+            conditions.append(f"available_at >= '{self._scan_start.time}'")
+        return f"FROM {self._table} WHERE {' AND '.join(conditions)} ORDER BY available_at, id"
 
     def _claim(self, limit: int, timeout: float) -> list[Delivery]:
         if self._options.keep_handled and time.monotonic() >= self._next_cleaning:
             self._clean_handled(self._options.keep_handled)
-        if self._listener:
-            self._listener.discard_notices()
+        self._transport.index.restore_if_due()
+        self._announced.clear()
+        self._follow_clock()
+        if self._scan_start:
+            self._scan_start.update()
         # SQLite has one write lock, and an idle worker should not keep taking it.
-        elif self._was_empty and not self._database.read(self._is_any_ready):
+        if self._was_empty and not self._listens and not self._database.read(self._is_any_ready):
             return []
         deliveries = self._database.write(partial(self._claim_rows, limit))
         self._was_empty = not deliveries
@@ -137,13 +153,34 @@ class SqlReceiver(PollingReceiver):
             f"AND delivered_at <= {self._lease_mark(slack=1)}"
         )
 
+    def _follow_clock(self) -> None:
+        if self._clock:
+            self._clock.adjust()
+
+    @contextmanager
+    def _settling(self) -> Iterator[None]:
+        """Claims vanish with their table. A worker that kept trying would never fetch again."""
+        try:
+            self._follow_clock()
+            yield
+        except TransportMisconfigured as error:
+            if not self._database.lacks_table(error):
+                raise
+            self._transport.forget_setup()
+
     def _wait(self, timeout: float) -> None:
-        if self._listener:
-            self._listener.wait(self.queue, timeout)
+        if self._listens:
+            topic = Topic(self._options.table_name, self.queue)
+            self._database.pool.listener.subscribe(self._announced, topic)
+            self._announced.wait(timeout)
         else:
             super()._wait(timeout)
 
     def ack(self, deliveries: Sequence[Delivery]) -> None:
+        with self._settling():
+            self._ack(deliveries)
+
+    def _ack(self, deliveries: Sequence[Delivery]) -> None:
         if self._options.keep_handled:
             self._database.run(
                 f"UPDATE {self._table} SET queue_name = ?, headers = {self._without_token}, "
@@ -155,10 +192,11 @@ class SqlReceiver(PollingReceiver):
             self._database.run(f"DELETE FROM {self._table} WHERE {self._ours(deliveries)}")
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
-        self._database.run(
-            f"UPDATE {self._table} SET delivered_at = NULL, headers = {self._without_token} "
-            f"WHERE {self._ours(deliveries)} {self._transport.notifying}"
-        )
+        with self._settling():
+            self._database.run(
+                f"UPDATE {self._table} SET delivered_at = NULL, headers = {self._without_token} "
+                f"WHERE {self._ours(deliveries)} {self._transport.notifying}"
+            )
 
     def renew(self, deliveries: Sequence[Delivery]) -> list[Delivery]:
         def renew(connection: Connection) -> set[int]:
@@ -170,7 +208,9 @@ class SqlReceiver(PollingReceiver):
             kept = self._execute(connection, f"SELECT id FROM {self._table} WHERE {ours}")
             return set(kept.scalars())
 
-        kept = self._database.write(renew)
+        kept: set[int] = set()
+        with self._settling():
+            kept = self._database.write(renew)
         return [delivery for delivery in deliveries if delivery.receipt not in kept]
 
     def record_crash(self, delivery: Delivery) -> Delivery | None:
@@ -187,7 +227,10 @@ class SqlReceiver(PollingReceiver):
                 self._rewrite_claim(connection, delivery, stored, **crashes)
             return stored is not None
 
-        if not self._database.write(record):
+        is_ours = False
+        with self._settling():
+            is_ours = self._database.write(record)
+        if not is_ours:
             return None
         delivery.headers |= crashes
         return delivery
@@ -206,5 +249,4 @@ class SqlReceiver(PollingReceiver):
             self._next_cleaning = time.monotonic() + min(age, 60)
 
     def close(self) -> None:
-        if self._listener:
-            self._listener.close()
+        self._database.pool.listener.unsubscribe(self._announced)

@@ -1,5 +1,6 @@
 """Sending to, counting and listing queues in a table."""
 
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
@@ -16,6 +17,8 @@ from bridge.transports.dsn import Dsn
 from bridge.transports.options import SqlOptions, split_query
 from bridge.transports.sql.bindings import BindingRows
 from bridge.transports.sql.database import Database
+from bridge.transports.sql.endpoint import Use
+from bridge.transports.sql.index import ClaimIndex
 from bridge.transports.sql.receiver import SqlReceiver
 from bridge.transports.sql.reservations import Reservations
 from bridge.transports.sql.rows import ids_in, read_row
@@ -27,6 +30,8 @@ from bridge.transports.wrapping import as_text, to_json
 _ROWS_PER_STATEMENT = 500
 _BYTES_PER_STATEMENT = 1_000_000
 _PAGE = 200
+#: PHP's `messenger:setup-transports` alters the table, and no error tells us.
+_TRAITS_HOLD_SECONDS = 60
 
 
 class SqlTransport(ListingTransport):
@@ -35,7 +40,9 @@ class SqlTransport(ListingTransport):
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
         query, database_dsn = _split(dsn, context.connections)
         self.options = SqlOptions.combine(options, query, block=options)
-        self.database = Database(database_dsn, context.root, self.options.send_timeout)
+        timeout = self.options.send_timeout
+        self.database = Database(database_dsn, context.root, timeout, Use.QUEUES)
+        self._sending = self.database.for_use(Use.SENDS, timeout)
         address = self.database.address
         if self.options.table_name != SqlOptions.model_fields["table_name"].default:
             address += f"?table_name={self.options.table_name}"
@@ -44,6 +51,8 @@ class SqlTransport(ListingTransport):
         self._bindings = bindings_table(self._messages)
         self._binding_rows = BindingRows(self.database, self._bindings, self.topology.exchange)
         self._traits: Traits | None = None
+        self._traits_expire_at = 0.0
+        self.index = ClaimIndex(self.database, self._messages, self.options)
         self.table = self.database.quote(self._messages)
         notifying = self.database.dialect.notifying(self.options.table_name)
         #: Ends a statement that makes rows ready. Without it, PHP's workers can sleep for a minute.
@@ -53,10 +62,34 @@ class SqlTransport(ListingTransport):
     @property
     def traits(self) -> Traits:
         # Not a cached_property: its lock, held during a query, would hang a child forked then.
-        self._traits = self._traits or Traits.of(self.database, self._messages)
+        return self._traits or self._read_traits()
+
+    def _read_traits(self) -> Traits:
+        self._traits = Traits.of(self.database, self._messages)
+        self._traits_expire_at = time.monotonic() + _TRAITS_HOLD_SECONDS
         return self._traits
 
+    def ensure_setup(self) -> None:
+        super().ensure_setup()
+        if time.monotonic() >= self._traits_expire_at:
+            self._read_traits()
+
+    def forget_setup(self) -> None:
+        super().forget_setup()
+        self._traits_expire_at = 0.0
+
     def send_within(self, connection: Connection, packets: Sequence[Packet]) -> list[Packet]:
+        try:
+            return self._send_within(connection, packets)
+        except Exception as error:
+            if not self.database.lacks_table(error):
+                raise
+            self.forget_setup()
+            if self.database.dialect.name == "postgresql":
+                raise  # The error has ended the caller's transaction. The next one succeeds.
+        return self._send_within(connection, packets)
+
+    def _send_within(self, connection: Connection, packets: Sequence[Packet]) -> list[Packet]:
         if self.database.dialect.name != "sqlite":
             self.ensure_setup()
         return self.database.within(connection, partial(self._route_and_insert, packets))
@@ -86,10 +119,7 @@ class SqlTransport(ListingTransport):
 
     def setup(self) -> None:
         super().setup()
-        # A table that Doctrine created lacks the index that keeps claims fast in a backlog.
-        # Building it locks the table, so auto_setup leaves that to this explicit call.
-        (index,) = self._messages.indexes
-        self.database.write(partial(index.create, checkfirst=True))
+        self.index.build()
 
     def close(self) -> None:
         self.database.close()
@@ -144,7 +174,7 @@ class SqlTransport(ListingTransport):
         return [statement for it in self.tables for statement in self.database.definition(it)]
 
     def _store(self, placements: Sequence[Placement]) -> None:
-        database, inserts = self.database, list(self._inserts(placements))
+        database, inserts = self._sending, list(self._inserts(placements))
         if len(inserts) == 1:
             database.run(*inserts[0])
         else:
