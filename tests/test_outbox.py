@@ -151,7 +151,7 @@ def test_the_relay_keeps_keys_ids_and_delays_and_needs_no_classes(shop):
     assert ["No queue binds 'test.pong'" in it.error for it in failures(relay)] == [True]
 
 
-@on_all_databases
+@on_databases
 def test_the_relay_waits_out_an_outage_and_keeps_the_order(shop, rig, own_server):
     server = own_server(Redis())
     server.stop()
@@ -433,3 +433,16 @@ def test_unrouted_messages_stay_bounded_in_transactions(shop):
         return stored(messenger, queue=shop.rig.name("events.unrouted"))[0].receipt > 1
 
     assert wait_until(is_trimmed)
+
+
+@on("sqlite", "postgresql", "mysql")
+def test_an_inbox_whose_table_is_dropped_creates_it_again(shop):
+    messenger = shop.open(book, work={"inbox": True})
+    messenger.dispatch(shop.booked(1))
+    messenger.consume("work", until_empty=True)
+    with shop.engine.begin() as connection:
+        connection.execute(text("DROP TABLE messenger_inbox"))
+
+    messenger.dispatch(shop.booked(2))
+    with running(messenger, "work"):
+        wait_until(lambda: shop.effects() == [1, 2])

@@ -11,7 +11,7 @@ from bridge import MessageBus
 from bridge.config.tree import ConfigTree
 from bridge.contrib.fastapi import get_bus, get_messenger, messenger_lifespan
 from bridge.testing.rig import wait_until
-from tests.support.apps import Ping, on, on_databases
+from tests.support.apps import Ping, on, on_all_databases
 from tests.support.projects import ROOT, http, run, started, write
 from tests.support.servers import free_port
 
@@ -108,7 +108,7 @@ def confirmed(output):
     return [int(it.split()[-1]) for it in output.splitlines() if it.startswith("Confirmed")]
 
 
-@on_databases
+@on_all_databases
 @pytest.mark.parametrize("has_outbox", [True, False])
 def test_what_django_rolls_back_is_not_sent(django_shop, has_outbox):
     config = django_shop / "messenger.yaml"

@@ -74,7 +74,7 @@ def test_a_rolled_back_change_raises_nothing(catalogue, watch):
 @on_all_databases
 def test_text_uuid_and_composite_keys_and_awkward_names(catalogue, watch):
     quote = catalogue.engine.dialect.identifier_preparer.quote
-    uuid_type, key = "CHAR(36)" if catalogue.kind == "sqlite" else "UUID", str(uuid.uuid4())
+    uuid_type, key = catalogue.uuid_type, str(uuid.uuid4())
     catalogue.sql(
         f"CREATE TABLE {quote('order')} (code VARCHAR(40) PRIMARY KEY, {quote('it s')} JSON)",
         f"CREATE TABLE token (id {uuid_type} PRIMARY KEY)",

@@ -60,8 +60,8 @@ def test_redis_holds_the_documents_json_under_the_documented_key(catalogue, serv
 
 @on_all_databases
 def test_uuid_keys_are_published(catalogue):
-    key, kind = uuid.uuid4(), "CHAR(36)" if catalogue.kind == "sqlite" else "UUID"
-    catalogue.sql(f"CREATE TABLE token (id {kind} PRIMARY KEY)")
+    key = uuid.uuid4()
+    catalogue.sql(f"CREATE TABLE token (id {catalogue.uuid_type} PRIMARY KEY)")
     catalogue.open(product={"table": "token"})
     catalogue.sql(f"INSERT INTO token VALUES ('{key}')")
     catalogue.drain()

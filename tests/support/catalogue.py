@@ -22,6 +22,11 @@ class Catalogue:
         self.resource = rig.name("product")
         self.sql("CREATE TABLE product (id INTEGER PRIMARY KEY, sku VARCHAR(40), price INTEGER)")
 
+    @property
+    def uuid_type(self):
+        has_one = self.kind == "postgresql" or getattr(self.engine.dialect, "is_mariadb", False)
+        return "UUID" if has_one else "CHAR(36)"
+
     def _connect(self):
         url = self.dsn.replace("mysql:", "mysql+pymysql:").replace(
             "postgresql:", "postgresql+psycopg:"

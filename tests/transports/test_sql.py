@@ -11,7 +11,7 @@ from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
-from tests.support.apps import failures, on, on_all_databases, running, stored
+from tests.support.apps import failures, local, on, on_all_databases, running, stored
 
 
 def execute(transport, statement, *parameters):
@@ -203,3 +203,10 @@ def test_a_reservation_that_has_expired_does_not_end_the_next_one(rig):
     work._unreserve(expired)
 
     assert [delivery.state for delivery in stored(messenger)] == ["in progress"]
+
+
+@pytest.mark.parametrize("interval", ["90s", "90000"])
+def test_symfonys_intervals_take_a_duration_or_milliseconds(interval):
+    messenger = local(transports={"work": f"sqlite:///unused.db?check_delayed_interval={interval}"})
+
+    assert messenger.transport("work").options.check_delayed_interval == 90_000

@@ -1,9 +1,9 @@
 """The options of PostgreSQL, MySQL and SQLite."""
 
-from pydantic import Field, NonNegativeFloat
+from pydantic import Field
 
 from bridge.transports.options.common import Options
-from bridge.validation import Duration
+from bridge.validation import Duration, Milliseconds
 
 
 class SqlOptions(Options):
@@ -12,5 +12,5 @@ class SqlOptions(Options):
     keep_handled: Duration | None = None
     use_notify: bool = True
     # These change nothing here: an idle worker both listens and polls.
-    check_delayed_interval: NonNegativeFloat = 60000
-    get_notify_timeout: NonNegativeFloat = 0
+    check_delayed_interval: Milliseconds = 60000
+    get_notify_timeout: Milliseconds = 0

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, IntEnum, auto
+from math import ceil
 from typing import Any
 
 from sqlalchemy import URL
@@ -69,7 +70,7 @@ class Endpoint:
         """The shares, scaled to `connection_limit`. Handlers get what the others leave."""
         available = self.connection_limit - _FOR_LISTENING
         limits = {
-            use: max(1, share * available // sum(_SHARES.values()))
+            use: ceil(share * available / sum(_SHARES.values()))
             for use, share in _SHARES.items()
             if use is not Use.HANDLERS
         }

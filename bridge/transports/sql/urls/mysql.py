@@ -66,6 +66,7 @@ def with_option_file(url: URL) -> URL:
 
 
 def _located(url: URL, query: Query) -> URL:
+    socket = query.text("unix_socket", "socket", "socketPath")
     group = query.text("read_default_group") or "client"
     if path := query.text("read_default_file"):
         query.add_defaults(_option_file(path, group))
@@ -73,7 +74,9 @@ def _located(url: URL, query: Query) -> URL:
     user, password = query.text("user"), query.text("password", "passwd")
     database = query.text("database", "db")
     host = url.host or named_host
-    socket = query.text("unix_socket", "socket", "socketPath")
+    socket_in_file = query.text("socket")
+    if host in (None, "localhost"):  # As in MySQL's client, any other host means TCP.
+        socket = socket or socket_in_file
     if host and host.startswith("/"):
         host, socket = None, host
     return URL.create(
