@@ -73,6 +73,7 @@ class DelayLine:
         self._arguments.pop("x-expires", None)
         #: Where the messages come out that were delayed in the stored format 1.
         self._former_exit = f"{self._prefix}{'.classic' if wants_classic else ''}.due"
+        self.is_known_to_exist = False
         self._drops_unrouted = topology.unrouted_policy == "drop"
         self.destinations = [Destination(queue) for queue in topology.queues]
         if topology.exchange:
@@ -115,6 +116,7 @@ class DelayLine:
             self._bind_destination(link, path.destination)
         else:
             self.declare(link, [path.lane], [path.destination])
+        self.is_known_to_exist = True
         link.checked_until[path] = time.monotonic() + _CHECK_INTERVAL
 
     def setup(self, link: Link) -> None:

@@ -44,7 +44,7 @@ class Upkeep:
         if transport.options.auto_setup:
             transport.delays.restore_exits(self._link, self._queue)
         # RabbitMQ logs an error for each look at a queue that does not exist.
-        if self._foreign_stranded is None and not transport.has_delayed:
+        if self._foreign_stranded is None and not transport.delays.is_known_to_exist:
             return
         count = ready_count(self._link, transport.delays.stranded)
         if count and count > (self._foreign_stranded or 0):
