@@ -1,21 +1,29 @@
 """Keeps a forked child off its parent's connections and threads."""
 
+import functools
 import logging
 import os
 import weakref
 from collections.abc import Callable
-from functools import partial
+from contextlib import nullcontext
 from types import MethodType
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, TypeVar, cast, get_args
 
 logger = logging.getLogger(__name__)
 
+Value = TypeVar("Value")
 Moment = Literal["before", "after_in_parent", "after_in_child"]
 
 # Python cannot unregister a hook, so there is one for each moment, and it calls these.
 _methods: dict[Moment, dict[int, tuple[weakref.ref[Any], Callable[[Any], object]]]] = {
     moment: {} for moment in get_args(Moment)
 }
+
+
+class cached_property(functools.cached_property[Value]):
+    """Without the lock that Python 3.11 adds, which a child could inherit while it is held."""
+
+    lock: Any = property(lambda self: nullcontext(), lambda self, lock: None)
 
 
 def at_fork(when: Moment, method: Callable[[], object]) -> None:
@@ -39,7 +47,7 @@ def _call_all(when: Moment) -> None:
 
 
 os.register_at_fork(
-    before=partial(_call_all, "before"),
-    after_in_parent=partial(_call_all, "after_in_parent"),
-    after_in_child=partial(_call_all, "after_in_child"),
+    before=functools.partial(_call_all, "before"),
+    after_in_parent=functools.partial(_call_all, "after_in_parent"),
+    after_in_child=functools.partial(_call_all, "after_in_child"),
 )

@@ -1,7 +1,13 @@
 import multiprocessing
+import os
+import signal
 import subprocess
 import sys
+import threading
 
+import pytest
+
+from bridge.forking import cached_property
 from bridge.testing.probe import Probe
 from tests.support.apps import on
 
@@ -44,3 +50,26 @@ def test_a_child_can_send_though_its_parent_was_reading_the_clock(rig):
     child.join(20)
 
     assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+def test_a_child_computes_a_cached_property_that_its_parent_was_in_the_middle_of():
+    parent, has_begun, may_end = os.getpid(), threading.Event(), threading.Event()
+
+    class Slow:
+        @cached_property
+        def value(self):
+            if os.getpid() == parent:
+                has_begun.set()
+                may_end.wait()
+            return 7
+
+    threading.Thread(target=lambda: Slow().value).start()
+    has_begun.wait()
+    if (child := os.fork()) == 0:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        os._exit(Slow().value)
+    may_end.set()
+
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from bridge import headers as names
@@ -11,6 +11,7 @@ from bridge.awaiting import is_on_loop, wait_for
 from bridge.correlation import correlation_of
 from bridge.envelope import Envelope
 from bridge.errors import ConfigError, InvalidMessage
+from bridge.forking import cached_property
 from bridge.routing.courier import Courier
 from bridge.routing.resolvers import RoutingKeyResolver
 from bridge.routing.unrouted import UnroutedKeeper

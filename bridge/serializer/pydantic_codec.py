@@ -1,12 +1,12 @@
 """The codec of dataclasses and pydantic models."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from pydantic.json_schema import JsonSchemaMode
 
 from bridge.errors import UnsupportedMessage
+from bridge.forking import cached_property
 from bridge.messages import NamedMessage
 from bridge.serializer.class_schema import core_schema_of
 from bridge.serializer.codec import Codec

@@ -5,11 +5,12 @@ one, which knows PHP's arrays and keeps all the digits of numbers.
 """
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, to_json
 
+from bridge.forking import cached_property
 from bridge.serializer import numbers
 from bridge.serializer.nodes import (
     ANY,

@@ -130,23 +130,20 @@ class TestRabbitMq:
 
         wait_until(lambda: ready(other, rig.name("other")) == 10)
 
-    def test_an_urgent_message_holds_up_no_earlier_one_and_keeps_its_priority(self, rig):
+    def test_an_urgent_message_waits_apart_from_others_and_keeps_its_priority(self, rig):
+        """In a stage that they shared, RabbitMQ 4 would let nothing expire before it."""
         transport = rig.queue("work")
         transport["options"]["queues"] = {rig.name("work"): {"arguments": {"x-max-priority": 9}}}
         messenger = rig.open({"work": transport})
-        messenger.dispatch(Probe(9), DelayStamp(50), PriorityStamp(9))
-        messenger.consume(limit=1)
-        messenger.dispatch(Probe(1), DelayStamp(1600))
 
-        def has_arrived_despite_urgent_ones():
-            messenger.dispatch(Probe(2), DelayStamp(1600), PriorityStamp(9))
-            with messenger.transport("work").browse(rig.name("work")) as listing:
-                return any(b'"number":1' in message.body for message in listing.messages)
+        messenger.dispatch(Probe(0), DelayStamp(50 << 20), PriorityStamp(5))
+        for priority in (1, 9):
+            messenger.dispatch(Probe(priority), DelayStamp(50), PriorityStamp(priority))
+        wait_until(lambda: ready(messenger, rig.name("work")) == 2)
+        messenger.consume(limit=2)
 
-        wait_until(has_arrived_despite_urgent_ones, timeout=30)
-        wait_until(lambda: ready(messenger, rig.name("work")) > 1)
-        messenger.consume(limit=1)
-        assert rig.numbers() == [9, 2]
+        assert rig.numbers() == [9, 1]
+        assert ready(messenger, f"delays.wait-urgent.{50 << 20}ms") == 1
 
     def test_setup_creates_the_line_and_without_it_nothing_is_confirmed(self, rig, channel):
         messenger = rig.open({"work": rig.queue("work", auto_setup=False)})

@@ -4,12 +4,13 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Table
 
 from bridge.errors import ConfigError, MessageRejected
+from bridge.forking import cached_property
 from bridge.routing.topics import Binding
 from bridge.text import suggest
 from bridge.transports.base import Counts, Delivery, Packet, Receiver, TransportContext
@@ -61,7 +62,6 @@ class SqlTransport(ListingTransport):
 
     @property
     def traits(self) -> Traits:
-        # Not a cached_property: its lock, held during a query, would hang a child forked then.
         return self._traits or self._read_traits()
 
     def _read_traits(self) -> Traits:
