@@ -57,7 +57,7 @@ class TestRabbitMq:
         assert messenger.consume(until_empty=True) == 1
 
     def test_a_send_to_a_frozen_broker_ends_and_the_next_one_arrives(self, rig, server):
-        messenger = rig.open({"work": rig.queue("work", confirm_timeout=2)})
+        messenger = rig.open({"work": rig.queue("work", confirm_timeout="2s")})
         messenger.dispatch(Probe(1))
 
         server.signal_all(signal.SIGSTOP)

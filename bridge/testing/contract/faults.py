@@ -112,7 +112,7 @@ class ProcessContract:
         assert not list(messenger.failures.find(Selection()))
 
     def test_a_handler_that_outlasts_the_lease_runs_once(self, rig: Rig) -> None:
-        messenger = rig.open({"work": rig.queue("work", lease=2, heartbeat=2)})
+        messenger = rig.open({"work": rig.queue("work", lease="2s", heartbeat="2s")})
         messenger.setup_transports()
         workers = [rig.start("consume") for _ in range(2)]
         wait_until(lambda: all("Consuming" in rig.log_of(worker) for worker in workers))

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from math import ceil
 from typing import TYPE_CHECKING
 
 from amqp.exceptions import AccessRefused
@@ -160,7 +161,8 @@ class AmqpReceiver(Receiver):
             with transport.translating:
                 if self._link is None:
                     deadline = time.monotonic() + transport.timeout
-                    self._link = Link(transport.connector, transport.options.heartbeat, deadline)
+                    heartbeat = ceil(transport.options.heartbeat)
+                    self._link = Link(transport.connector, heartbeat, deadline)
                     self._prepare(self._link)
                 self._link.deadline = time.monotonic() + transport.timeout
                 yield self._link

@@ -2,9 +2,10 @@
 
 from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from bridge.transports.options.common import Name, Options
+from bridge.transports.options.durations import SecondsOrZero
 from bridge.validation import Section
 
 
@@ -26,14 +27,14 @@ class AmqpOptions(Options):
     user: str | None = None
     password: str | None = None
     sasl_method: Literal["0", "1", "plain", "external", 0, 1] = 0
-    heartbeat: NonNegativeInt = 60
+    heartbeat: SecondsOrZero = 60
     frame_max: int = Field(default=131072, ge=4096)
     channel_max: NonNegativeInt = 256
-    connect_timeout: NonNegativeFloat = 10
-    confirm_timeout: NonNegativeFloat = 0
-    read_timeout: NonNegativeFloat = 0
-    write_timeout: NonNegativeFloat = 0
-    rpc_timeout: NonNegativeFloat = 0
+    connect_timeout: SecondsOrZero = 10
+    confirm_timeout: SecondsOrZero = 0
+    read_timeout: SecondsOrZero = 0
+    write_timeout: SecondsOrZero = 0
+    rpc_timeout: SecondsOrZero = 0
     connection_name: str | None = None
     cacert: str | None = None
     cert: str | None = None

@@ -65,6 +65,8 @@ class Options(Section):
     unrouted: Literal["keep", "drop", "raise"] | None = None
     unrouted_limit: PositiveInt | None = None
     auto_setup: bool = True
+    #: Off, Redis may evict messages, and a send waits for no replica. Others stay durable.
+    durable: bool = True
     lease: Duration = 30
     send_timeout: Duration = 30
     poll_interval: Duration = 0.05

@@ -23,8 +23,6 @@ class RedisOptions(Options):
     host: Any = None
     port: int | None = None
     auth: OneOrMany[str] = Field(default_factory=list, max_length=2)
-    #: Off, a server may evict messages, and a send waits for no replica.
-    durable: bool = True
     dbindex: NonNegativeInt = 0
     stream: Name | None = None
     group: Name = "symfony"
