@@ -10,6 +10,7 @@ from bridge import TransportError
 from bridge.stamps import DelayStamp, TransactionStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
+from bridge.transports import Packet
 from bridge.transports.sql import scan_start
 from tests.support.apps import on, on_all_databases, stored
 
@@ -84,6 +85,44 @@ def test_a_poll_does_not_pass_the_rows_that_an_old_transaction_keeps(queue):
         plan = explaining.exec_driver_sql(explain).scalar()[0]["Plan"]
 
     assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] < 20
+
+
+@on("mysql")
+def test_a_poll_does_not_read_the_delayed_rows(queue, monkeypatch):
+    """MariaDB is tempted to when it expects many rows to be due, as deleted ones make it."""
+    monkeypatch.setattr(scan_start, "_SLOW_SCAN_SECONDS", 600)
+    receiver, database = queue.receiver(), queue.transport.database
+
+    def index_steps(connection):
+        def so_far():
+            status = connection.exec_driver_sql("SHOW SESSION STATUS LIKE 'Handler_icp_attempts'")
+            return int(status.one()[1])
+
+        before = so_far()
+        receiver._is_any_ready(connection)
+        return so_far() - before
+
+    queue.transport.send([Packet(b"", {}, delay=3_600_000)] * 10_000)
+    with queue.engine.connect() as old:
+        old.execute(text("START TRANSACTION WITH CONSISTENT SNAPSHOT"))
+        queue.transport.send([Packet(b"", {})] * 10_000)
+        queue.sql(f"DELETE FROM {queue.table} WHERE available_at = created_at")
+        receiver.receive(1, 0)
+
+        assert database.read(index_steps) < 10
+
+
+@on("mysql", "mysql8")
+def test_a_running_receiver_outlasts_the_loss_of_its_index(queue):
+    receiver = queue.receiver()
+    receiver.receive(1, 0)
+    queue.messenger.dispatch(Probe(1))
+
+    queue.drop_index()
+    with suppress(TransportError):  # A worker tries again.
+        receiver.receive(1, 0)
+
+    assert len(receiver.receive(1, 0)) == 1
 
 
 @on_servers

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pymysql
 import pytest
 import trustme
+from psycopg import IsolationLevel
 from sqlalchemy import make_url, text
 
 from bridge import ConfigError
@@ -154,6 +155,21 @@ def test_djangos_role_and_server_options_reach_every_connection(broker, kind):
     statement = "SELECT current_user, current_setting('work_mem')"
 
     assert first_row(dsn, kind, statement) == ("pg_monitor", "7MB")
+
+
+@on("postgresql")
+def test_djangos_isolation_level_applies_to_handlers(broker):
+    query = django_dsn("postgresql", isolation_level=IsolationLevel.SERIALIZABLE).partition("?")[2]
+
+    row = first_row(f"{broker.dsn}?{query}", "handlers", "SHOW transaction_isolation")
+
+    assert row == ("serializable",)
+
+
+def test_a_django_database_that_a_service_file_names_can_be_joined():
+    dsn = django_dsn("postgresql", name="", service="shop")
+
+    assert database_at(dsn).is_reached_by(make_url(dsn))
 
 
 def test_djangos_option_file_names_the_database_and_its_tls(tmp_path):

@@ -1,7 +1,6 @@
 """Django's database connections, as a worker and as the SQL transport need them."""
 
 from collections.abc import Mapping
-from enum import Enum
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -84,8 +83,14 @@ def _options_of(connection: Any) -> dict[str, str]:
         options |= {_TLS_NAMES.get(name, f"ssl_{name}"): value for name, value in tls.items()}
         if tls.get("ca") and _uses_mysqlclient(connection):
             options.setdefault("ssl_mode", "VERIFY_CA")  # Unlike PyMySQL, it checks no host name.
+        elif tls and not tls.get("ca"):
+            options.setdefault("ssl_mode", "REQUIRED")
+    if isinstance(level := options.get("isolation_level"), int):
+        from django.db.backends.postgresql.psycopg_any import IsolationLevel
+
+        options["isolation_level"] = IsolationLevel(level).name
     return {
-        name: value.name if isinstance(value, Enum) else str(value)
+        name: str(value)
         for name, value in options.items()
         if name not in _DJANGOS_OWN and value is not None
     }

@@ -24,7 +24,21 @@ class ClaimIndex:
         self._table = table
         self._options = options
         (self._index,) = table.indexes
+        self._is_present = False
         self._check_at = 0.0
+
+    def check_soon(self) -> None:
+        """After an error, which a hint causes if the index has been dropped."""
+        if self._is_present:
+            self._is_present = False
+            self._check_at = 0.0
+
+    @property
+    def hint(self) -> str:
+        """SQL to follow the table's name. Left to choose, MariaDB may read every delayed row."""
+        if self._is_present and self._database.dialect.name == "mysql":
+            return f"FORCE INDEX (`{self._index.name}`)"
+        return ""
 
     def build(self) -> None:
         self._build_through(self._database)
@@ -32,12 +46,13 @@ class ClaimIndex:
     def restore_if_due(self) -> None:
         if time.monotonic() < self._check_at:
             return
+        is_present = self._look()
         self._check_at = time.monotonic() + _SECONDS_BETWEEN_CHECKS
-        if self._database.read(self._exists):
+        if is_present:
             return
         problem = self._try_building() if self._options.auto_setup else "auto_setup is off"
-        # Another worker may have built it just now.
-        if problem and not self._database.read(self._exists):
+        # After a failure too, since another worker may have built it just now.
+        if not self._look():
             self._check_at = time.monotonic() + _SECONDS_AFTER_A_FAILURE
             logger.warning(
                 "The index %s is missing (%s), so a backlog is slow to consume. "
@@ -57,6 +72,10 @@ class ClaimIndex:
 
     def _build_through(self, database: Database) -> None:
         database.write(partial(self._index.create, checkfirst=True))
+
+    def _look(self) -> bool:
+        self._is_present = self._database.read(self._exists)
+        return self._is_present
 
     def _exists(self, connection: Connection) -> bool:
         table = self._table

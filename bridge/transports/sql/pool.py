@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
-from sqlalchemy import Connection, Engine, create_engine, event
+from sqlalchemy import Engine, create_engine, event
 
 from bridge.errors import TransportError
 from bridge.forking import at_fork
@@ -152,11 +152,12 @@ def _commit_unless_begun(engine: Engine, dialect: Dialect) -> None:
     def commit_each_statement(connection: Any, _: object) -> None:
         set_isolation_level(connection, "AUTOCOMMIT")
 
-    if statement := dialect.begin:
+    def begin(connection: Any) -> None:
+        connection.cursor().execute(dialect.begin)
 
-        @event.listens_for(engine, "begin")
-        def begin(connection: Connection) -> None:
-            connection.exec_driver_sql(statement)
+    if dialect.begin:
+        # A listener for "begin" would do too, but it slows down every statement of the engine.
+        engine.dialect.do_begin = begin  # type: ignore[method-assign, assignment]
 
 
 class _Registry:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
-from bridge.errors import TransportMisconfigured
+from bridge.errors import TransportError, TransportMisconfigured
 from bridge.headers import CRASHES
 from bridge.transports.base import Delivery
 from bridge.transports.sql.clock_watch import ClockWatch
@@ -69,7 +69,15 @@ class SqlReceiver(PollingReceiver):
             conditions.append(self._transport.unclaimed)
         if self._scan_start and self._scan_start.time:
             conditions.append(f"available_at >= '{self._scan_start.time}'")
-        return f"FROM {self._table} WHERE {' AND '.join(conditions)} ORDER BY available_at, id"
+        rows = f"FROM {self._table} {self._transport.index.hint} WHERE {' AND '.join(conditions)}"
+        return f"{rows} ORDER BY available_at, id"
+
+    def receive(self, limit: int, timeout: float) -> list[Delivery]:
+        try:
+            return super().receive(limit, timeout)
+        except TransportError:
+            self._transport.index.check_soon()
+            raise
 
     def _claim(self, limit: int, timeout: float) -> list[Delivery]:
         if self._options.keep_handled and time.monotonic() >= self._next_cleaning:

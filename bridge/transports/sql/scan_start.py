@@ -21,7 +21,7 @@ from bridge.transports.sql.database import Run
 if TYPE_CHECKING:
     from bridge.transports.sql.transport import SqlTransport
 
-_SLOW_SCAN_SECONDS = 0.003
+_SLOW_SCAN_SECONDS = 0.001
 #: Sweeps take a hundredth of the time, within these bounds.
 _PAUSE_PER_SWEEP_SECOND = 100
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 60
@@ -39,12 +39,15 @@ class ScanStart(ABC):
         self._transport = transport
         self._database = transport.database
         self._queue = queue
-        self._rows = f"FROM {transport.table} WHERE queue_name = ?"
         #: No row that can be claimed is due before this. None while claims start at the head.
         self.time: datetime | None = None
         self._floor = _HEAD
         self._stragglers: list[int] = []
         self._sweep_at = 0.0
+
+    @property
+    def _rows(self) -> str:
+        return f"FROM {self._transport.table} {self._transport.index.hint} WHERE queue_name = ?"
 
     def update(self) -> None:
         if monotonic() >= self._sweep_at:

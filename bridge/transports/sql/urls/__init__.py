@@ -95,7 +95,7 @@ def _place(url: URL, dialect: Dialect) -> tuple[object, ...]:
     if _socket_of(url) or host in _THIS_MACHINE:
         host = None
     port = url.query.get("port") or url.port or dialect.default_port
-    return host, str(port), url.query.get("dbname") or url.database
+    return host, str(port), url.query.get("dbname") or url.database or None
 
 
 def _socket_of(url: URL) -> str | None:
