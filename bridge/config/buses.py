@@ -165,7 +165,9 @@ class BusBuilder:
             inbox = Inbox(database, self._retention, self._senders)
             self.databases[connection] = database, Sessions(database), inbox
         self._transactional.add(bus.name)
-        return TransactionMiddleware(*self.databases[connection], handlers, send.is_only_sent)
+        return TransactionMiddleware(
+            *self.databases[connection], handlers, send.is_only_sent, self._senders
+        )
 
     def _supplier(
         self, bus: MessageBus, handler: Handler, name: str, kind: Any

@@ -1,7 +1,7 @@
 """The `transaction` middleware."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from bridge.awaiting import is_on_loop, off_loop, on_loop, run_coroutine, wait_for
 from bridge.envelope import Envelope
-from bridge.errors import ConfigError, HandlerFailed, UnrecoverableError
+from bridge.errors import ConfigError, HandlerFailed, TransportError, UnrecoverableError
 from bridge.handlers.discovery import Handler
 from bridge.handlers.registry import HandlerRegistry
 from bridge.middleware.base import CallNext
@@ -23,8 +23,10 @@ from bridge.routing.outgoing import (
     open_transaction,
     with_session,
 )
+from bridge.routing.sender import Sender
 from bridge.stamps import HandledStamp, TransactionStamp
 from bridge.transports.sql.database import Database
+from bridge.transports.sql.transport import SqlTransport
 
 
 class TransactionMiddleware:
@@ -37,12 +39,15 @@ class TransactionMiddleware:
         inbox: Inbox,
         handlers: HandlerRegistry,
         is_only_sent: Callable[[Envelope], bool],
+        senders: Mapping[str, Sender],
     ) -> None:
         self._database = database
         self._sessions = sessions
         self._inbox = inbox
         self._handlers = handlers
         self._is_only_sent = is_only_sent
+        self._senders = senders
+        self._must_set_up_queues = database.dialect.name == "postgresql"
 
     def __call__(self, envelope: Envelope, call_next: CallNext) -> Envelope:
         handlers = self._handlers.due(envelope)
@@ -76,6 +81,8 @@ class TransactionMiddleware:
         self, session: Any, handlers: Sequence[Handler], envelope: Envelope, call_next: CallNext
     ) -> Envelope:
         transaction, admission = OpenTransaction(session), Admission(envelope)
+        if self._must_set_up_queues:
+            off_loop(self._set_up_queues)
         has_inbox = self._inbox.covers(envelope)
         if has_inbox:
             off_loop(self._inbox.tend)
@@ -94,6 +101,15 @@ class TransactionMiddleware:
         if admission.owing_ids:
             off_loop(self._inbox.mark_sent, admission.owing_ids)
         return envelope
+
+    def _set_up_queues(self) -> None:
+        """It takes another connection, and behind a pooler our handlers may later hold them all."""
+        for sender in self._senders.values():
+            transport = sender.transport
+            if isinstance(transport, SqlTransport) and transport.can_join(self._database.url):
+                with suppress(TransportError):  # A handler that sends there meets it again.
+                    transport.ensure_setup()
+        self._must_set_up_queues = False
 
     def _commit(
         self, begun: Any, transaction: OpenTransaction, admission: Admission, session: Session

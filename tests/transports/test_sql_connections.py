@@ -12,12 +12,12 @@ from pathlib import Path
 
 import psycopg
 import pytest
-from sqlalchemy import text
+from sqlalchemy import NullPool, create_engine, text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from bridge import TransportError
-from bridge.stamps import TransportNamesStamp
+from bridge.stamps import TransactionStamp, TransportNamesStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import wait_until
 from bridge.transports.sql import stock
@@ -36,6 +36,7 @@ class LimitedUser:
         self.admin = rig.enter_context(psycopg.connect(rig.broker.dsn, autocommit=True))
         self.admin.execute(f"CREATE USER {self.name} CONNECTION LIMIT {limit}")
         self.admin.execute(f"CREATE SCHEMA AUTHORIZATION {self.name}")
+        self.admin.execute(f"ALTER USER {self.name} SET search_path = {self.name}")
         self.dsn = rig.broker.dsn.replace("app@", f"{self.name}@")
 
     def connections(self):
@@ -245,6 +246,23 @@ def test_a_deleted_sqlite_file_is_left_by_the_worker_and_the_sender(rig, suffixe
     wait_until(lambda: rig.numbers() == [1, 2])
     with closing(sqlite3.connect(path)) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+@on("postgresql")
+def test_sending_in_a_transaction_needs_no_second_connection(rig):
+    """Behind a pooler, the transactions that wait for one could hold them all."""
+    user = LimitedUser(rig, 5)
+    transports = {"work": rig.exchange({"work": ["#"]}) | {"dsn": user.dsn}}
+    with rig.open(transports) as deploying:
+        deploying.setup_transports()
+    messenger = rig.open(transports)
+    engine = create_engine(messenger.transport("work").database.url, poolclass=NullPool)
+
+    with engine.begin() as connection:
+        user.admin.execute(f"ALTER USER {user.name} CONNECTION LIMIT 0")
+        messenger.dispatch(Probe(1), TransactionStamp(connection))
+
+        assert connection.scalar(text("SELECT count(*) FROM messenger_messages")) == 1
 
 
 def test_a_permit_goes_to_whoever_has_waited_and_not_to_a_newcomer():

@@ -19,7 +19,7 @@ from sqlalchemy.dialects import mysql
 
 from bridge.errors import ConfigError
 from bridge.text import suggest
-from bridge.transports.sql.database import Database
+from bridge.transports.sql.database import Database, Run
 
 MYSQL_TABLE: dict[str, Any] = {
     "mysql_engine": "InnoDB",
@@ -91,25 +91,26 @@ class Traits(NamedTuple):
     max_statement_bytes: int | None = None
 
     @classmethod
-    def of(cls, database: Database, table: Table) -> "Traits":
+    def of(cls, database: Database, table: Table, run: Run) -> "Traits | None":
+        """None if the table is missing."""
         if database.dialect.name == "sqlite":
             # Its times are text, and its clock is cut to the millisecond.
             return cls(rounding=0.001)
-        # Fails as every other statement does if the table is missing.
-        database.run(f"SELECT id FROM {database.quote(table)} WHERE 1 = 0")
-        return database.read(lambda connection: cls._inspect(connection, table))
-
-    @classmethod
-    def _inspect(cls, connection: Connection, table: Table) -> "Traits":
-        columns = inspect(connection).get_columns(table.name, table.schema)
-        due = next(column["type"] for column in columns if column["name"] == "available_at")
-        if connection.dialect.name == "postgresql":
-            return cls(rounding=1 if getattr(due, "precision", None) == 0 else 0)
-        charset, max_packet = connection.exec_driver_sql(
-            "SELECT character_set_name, @@max_allowed_packet FROM information_schema.columns "
-            "WHERE table_schema = COALESCE(%s, DATABASE()) AND table_name = %s "
-            "AND column_name = 'body'",
-            (table.schema, table.name),
-        ).one()
-        rounding = 0 if getattr(due, "fsp", None) else 1
-        return cls(rounding, "utf-8" if charset == "utf8mb4" else "ascii", max_packet)
+        if database.dialect.name == "postgresql":
+            rows = run(
+                "SELECT atttypmod FROM pg_attribute "
+                "WHERE attrelid = to_regclass(?) AND attname = 'available_at'",
+                database.quote(table),
+            )
+            return cls(rounding=1 if rows[0][0] == 0 else 0) if rows else None
+        rows = run(
+            "SELECT character_set_name, datetime_precision, @@max_allowed_packet "
+            "FROM information_schema.columns WHERE table_schema = COALESCE(?, DATABASE()) "
+            "AND table_name = ? AND column_name IN ('available_at', 'body') ORDER BY column_name",
+            table.schema,
+            table.name,
+        )
+        if len(rows) < 2:
+            return None
+        (_, precision, max_packet), (charset, _, _) = rows
+        return cls(0 if precision else 1, "utf-8" if charset == "utf8mb4" else "ascii", max_packet)

@@ -17,7 +17,7 @@ from bridge.transports.base import Counts, Delivery, Packet, Receiver, Transport
 from bridge.transports.dsn import Dsn
 from bridge.transports.options import SqlOptions, split_query
 from bridge.transports.sql.bindings import BindingRows
-from bridge.transports.sql.database import Database
+from bridge.transports.sql.database import Database, Run
 from bridge.transports.sql.endpoint import Use
 from bridge.transports.sql.index import ClaimIndex
 from bridge.transports.sql.receiver import SqlReceiver
@@ -62,17 +62,26 @@ class SqlTransport(ListingTransport):
 
     @property
     def traits(self) -> Traits:
-        return self._traits or self._read_traits()
+        return self._traits or self._read_traits(self.database.run)
 
-    def _read_traits(self) -> Traits:
-        self._traits = Traits.of(self.database, self._messages)
-        self._traits_expire_at = time.monotonic() + _TRAITS_HOLD_SECONDS
-        return self._traits
+    def _read_traits(self, run: Run) -> Traits:
+        database, table = self.database, self._messages
+        # A caller's snapshot may be older than the table.
+        traits = Traits.of(database, table, run) or Traits.of(database, table, database.run)
+        if traits is None:
+            # Fails as every other statement does if the table is missing.
+            database.run(f"SELECT available_at, body FROM {self.table} WHERE 1 = 0")
+            return Traits(rounding=1, encoding="ascii")  # Safe for one that was created just now.
+        self._traits, self._traits_expire_at = traits, time.monotonic() + _TRAITS_HOLD_SECONDS
+        return traits
+
+    def _refresh_traits(self, run: Run) -> None:
+        if time.monotonic() >= self._traits_expire_at:
+            self._read_traits(run)
 
     def ensure_setup(self) -> None:
         super().ensure_setup()
-        if time.monotonic() >= self._traits_expire_at:
-            self._read_traits()
+        self._refresh_traits(self.database.run)
 
     def forget_setup(self) -> None:
         super().forget_setup()
@@ -91,8 +100,24 @@ class SqlTransport(ListingTransport):
 
     def _send_within(self, connection: Connection, packets: Sequence[Packet]) -> list[Packet]:
         if self.database.dialect.name != "sqlite":
-            self.ensure_setup()
+            self.database.within(connection, self._ensure_setup_within)
         return self.database.within(connection, partial(self._route_and_insert, packets))
+
+    def _ensure_setup_within(self, connection: Connection) -> None:
+        """Look through the caller's connection: such callers may hold all that a pooler has."""
+        run = self.database.run_on(connection)
+        if not self._is_set_up and self.database.dialect.name == "postgresql":
+            self._is_set_up = self._is_declared(run)
+        super().ensure_setup()
+        self._refresh_traits(run)
+
+    def _is_declared(self, run: Run) -> bool:
+        for table in self.tables:
+            [(found,)] = run("SELECT to_regclass(?)::text", self.database.quote(table))
+            if not found:
+                return False
+        wanted = self.topology.bindings
+        return not wanted or wanted.issubset(self._binding_rows.read(run))
 
     def can_join(self, database_url: Any) -> bool:
         return self.database.is_reached_by(database_url)
