@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
         params = item.callspec.params if hasattr(item, "callspec") else {}
         name = params.get("target") or params.get("broker") or getattr(item.cls, "broker_name", "")
         if name.startswith(("rabbitmq", "opensearch")):
-            item.add_marker(pytest.mark.xdist_group(name.removesuffix("-quorum")))
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 @pytest.hookimpl(wrapper=True)

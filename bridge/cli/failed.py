@@ -19,6 +19,7 @@ from bridge.cli.output import (
 )
 from bridge.cli.session import session_of
 from bridge.errors import BridgeError, ConfigError
+from bridge.interrupts import unwind_on_sigterm
 from bridge.text import printable
 
 if TYPE_CHECKING:
@@ -55,6 +56,7 @@ def show(
     output: FormatOption = Format.txt,
 ) -> None:
     """List parked messages, or show some in full."""
+    unwind_on_sigterm()
     messenger = session_of(context).messenger
     selection = messenger.failures.select(ids or (), transport, name, error)
     with closing(messenger.failures.find(selection)) as found:
@@ -89,6 +91,7 @@ def retry(
     dry_run: DryRun = False,
 ) -> None:
     """Return parked messages to the queue that failed them. With no ids, it asks about each."""
+    unwind_on_sigterm()
     messenger = session_of(context).messenger
     selection = messenger.failures.select(ids or (), transport, name, error)
     if dry_run:
@@ -112,6 +115,7 @@ def remove(
     show_messages: Annotated[bool, Option("--show-messages", help="Print each in full.")] = False,
 ) -> None:
     """Delete parked messages for good."""
+    unwind_on_sigterm()
     messenger = session_of(context).messenger
     if not (ids or everything or name or error):
         raise ConfigError("Give the ids to remove, a filter, or --all.")

@@ -10,6 +10,7 @@ from bridge.cli.output import Format, FormatOption, print_json, print_messages, 
 from bridge.cli.session import session_of, transport_argument
 from bridge.errors import TransportError
 from bridge.extras import needing_extras
+from bridge.interrupts import unwind_on_sigterm
 from bridge.text import printable
 
 commands = typer.Typer()
@@ -57,6 +58,7 @@ def peek(
     from bridge.transports.topology import handled_queue
     from bridge.worker.stored import StoredMessage
 
+    unwind_on_sigterm()
     messenger = session_of(context).messenger
     queues = messenger.queues_of([transport], [queue] if queue else [])
 

@@ -148,6 +148,8 @@ class Sender:
         if unrouted := self.transport.send(packets):
             self._unrouted.settle(unrouted, self.transport.send)
             self._unrouted.trim()
+        elif self._unrouted.may_fill_unseen:
+            self._unrouted.note_delays(packets)
 
     def deliver_within(self, connection: Any, packets: Sequence[Packet]) -> None:
         send = partial(self.transport.send_within, connection)

@@ -31,6 +31,8 @@ class UnroutedKeeper:
         self._limit = transport.topology.options.unrouted_limit
         self._warn_at = _WORTH_A_WARNING
         self._until_count = 0
+        #: The broker routes a delayed message when it falls due, and may then keep it by itself.
+        self.may_fill_unseen = bool(transport.stranded_queue and transport.topology.exchange)
 
     def settle(self, packets: Sequence[Packet], send: Callable[[list[Packet]], object]) -> None:
         policy = self._transport.topology.unrouted_policy
@@ -44,6 +46,12 @@ class UnroutedKeeper:
         if policy == "keep":
             send([self._copy(packet) for packet in packets])
             self._until_count -= len(packets)
+
+    def note_delays(self, packets: Sequence[Packet]) -> None:
+        for packet in packets:
+            if packet.delay and not packet.queue:
+                self._until_count -= 1
+        self.trim()
 
     def trim(self, *, in_background: bool = False) -> None:
         """Apply `unrouted_limit`, or warn of a growing pile. Now and then, as counting is slow.

@@ -103,12 +103,12 @@ class StoringTransport(Transport):
 
     def ensure_setup(self) -> None:
         if not self._is_set_up:
-            self._declare()
+            self._create()
+            if lost := self._lost_bindings():
+                self._bind(lost)
+            self._is_set_up = True
 
     def setup(self) -> None:
-        self._declare()
-
-    def _declare(self) -> None:
         self._create()
         if self.topology.bindings:
             self._bind(self.topology.bindings)
@@ -124,14 +124,15 @@ class StoringTransport(Transport):
 
     def _restore_bindings(self) -> None:
         """Nothing tells a worker that its bindings were deleted. It would just get no messages."""
-        topology = self.topology
-        if not (topology.bindings and topology.options.auto_setup):
-            return
-        missing = topology.bindings.difference(self._read_stored_bindings())
-        if lost := self._prune_notes.not_pruned(missing):
-            logger.warning("Restoring the deleted bindings of %s.", topology.exchange)
+        if self.topology.options.auto_setup and (lost := self._lost_bindings()):
+            logger.warning("Restoring the deleted bindings of %s.", self.topology.exchange)
             self._create()
             self._bind(lost)
+
+    def _lost_bindings(self) -> set[Binding]:
+        """Ours that the broker lacks, without those that a later deploy has pruned."""
+        ours = self.topology.bindings
+        return self._prune_notes.not_pruned(ours - {*self._read_bindings()}) if ours else set()
 
     @abstractmethod
     def _create(self) -> None:
@@ -144,10 +145,6 @@ class StoringTransport(Transport):
     @abstractmethod
     def _read_bindings(self) -> Iterable[Binding]:
         """Every service's bindings on our exchange."""
-
-    def _read_stored_bindings(self) -> Iterable[Binding]:
-        """For a transport whose `_read_bindings` adds some that other services cannot see."""
-        return self._read_bindings()
 
     def _bindings_version(self) -> object:
         """Quick to read, and changes with the bindings. Without it, each send reads them all."""

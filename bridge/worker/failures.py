@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from bridge import headers as names
 from bridge.errors import require_known
+from bridge.interrupts import uninterrupted
 from bridge.routing.copies import replay_copy
 from bridge.routing.sender import Sender
 from bridge.serializer import MessageCatalog
@@ -187,12 +188,17 @@ class Failures:
 
 def _take_out(
     chunk: Chunk, prepare: Callable[[Sequence[StoredMessage]], Mapping[StoredMessage, str]]
-) -> list[Outcome]:
+) -> Iterator[Outcome]:
     """Reserve the messages, and remove those for which `prepare` names no problem."""
     by_delivery = {message.delivery: message for message in chunk.messages}
-    with chunk.listing.reserve([*by_delivery]) as reserved:
-        ours = [by_delivery.pop(delivery) for delivery in reserved]
-        problems = {**prepare(ours), **dict.fromkeys(by_delivery.values(), _TAKEN)}
-        if done := [message.delivery for message in ours if message not in problems]:
-            chunk.listing.remove(done)
-    return [(message, problems.get(message)) for message in chunk.messages]
+    outcomes: list[Outcome] = []
+    try:
+        with uninterrupted(), chunk.listing.reserve([*by_delivery]) as reserved:
+            ours = [by_delivery.pop(delivery) for delivery in reserved]
+            problems = {**prepare(ours), **dict.fromkeys(by_delivery.values(), _TAKEN)}
+            if done := [message.delivery for message in ours if message not in problems]:
+                chunk.listing.remove(done)
+            outcomes = [(message, problems.get(message)) for message in chunk.messages]
+    finally:
+        # An interrupt comes at the end of the block, and the caller must still learn what was done.
+        yield from outcomes

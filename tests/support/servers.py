@@ -184,6 +184,7 @@ class RabbitMq(Server):
         return [self.script]
 
     def is_up(self):
+        socket.create_connection(("127.0.0.1", self.tls_port), timeout=1).close()
         with self.connect():
             return True
 

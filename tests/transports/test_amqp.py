@@ -1,6 +1,7 @@
 import json
 import signal
 import struct
+from functools import partial
 
 import amqp
 import pytest
@@ -11,6 +12,7 @@ from bridge.stamps import DelayStamp, HeadersStamp, PriorityStamp, RoutingKeySta
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
+from bridge.transports.amqp.queues import QUORUM
 from tests.support.apps import failures, stored
 from tests.support.servers import free_port
 
@@ -77,11 +79,19 @@ class TestRabbitMq:
         crashed = rig.receiver(messenger, "work", "work")
         take(crashed, 1)
         crashed.close()
+        classic, replicated = rig.open({"work": rig.queue("classic")}), rig.queue("quorum")
+        replicated["options"]["queues"][rig.name("quorum")] = {"arguments": QUORUM}
+        quorum = rig.open({"work": replicated})
+        for other in (classic, quorum):
+            other.dispatch(Probe(0))
 
         server.control("set_vm_memory_high_watermark", "0.000001")
         try:
             with pytest.raises(TransportError, match="short of memory"):
                 wait_until(lambda: messenger.dispatch(Probe(2)) is None)
+            with pytest.raises(TransportError, match="Cannot list"):
+                stored(quorum)
+            assert len(stored(classic)) == 1
             messenger.close()
             messenger.consume(limit=1)
             assert rig.numbers() == [1]
@@ -202,7 +212,7 @@ class TestRabbitMq:
         headers = {"type": "probe.sent", "CC": [rig.name("other")], "big": "x" * 120_000}
         body = b'{"number":1,"failures":9}'
         message = amqp.Message(body, application_headers=headers, correlation_id="c", app_id="a")
-        channel.basic_publish(message, rig.name("work"))
+        channel.basic_publish(message, routing_key=rig.name("work"))
         wait_until(lambda: messenger.transport("work").count(rig.name("work")).ready)
 
         messenger.consume("work", limit=4)
@@ -225,7 +235,7 @@ class TestRabbitMq:
         messenger = rig.open({"work": rig.queue("work")})
         messenger.setup_transports()
         for body in (b'{"number":1,"failures":1}', b'{"number":2,"failures":9}'):
-            channel.basic_publish(FromAnotherLanguage(body), rig.name("work"))
+            channel.basic_publish(FromAnotherLanguage(body), routing_key=rig.name("work"))
 
         messenger.consume(limit=6)
 
@@ -239,9 +249,11 @@ class TestRabbitMq:
             name: {"dsn": rig.broker.dsn, "options": {"queues": [rig.name(name)]}}
             for name in ("urgent", "bulk")
         }
-        messenger = rig.open(transports)
+        php = {"dsn": rig.broker.dsn, "peer": "symfony"}
+        messenger = rig.open(transports | {"php": php})
         messenger.setup_transports()
 
+        messenger.transport("php").send([Packet(b"through Symfony's default exchange", {})])
         messenger.dispatch(Probe(1), RoutingKeyStamp("a.key"))
         messenger.dispatch(Probe(2), RoutingKeyStamp("a.key"), DelayStamp(50))
         messenger.consume("urgent", limit=2)
@@ -259,7 +271,10 @@ class TestRabbitMq:
 
         work["dsn"] = f"amqp://{user}:secret@127.0.0.1:{server.port}"
 
-        assert rig.open({"work": work}).consume(until_empty=True) == 1
+        restricted = rig.open({"work": work})
+        with pytest.raises(TransportError, match="Cannot list"):
+            stored(restricted)
+        assert restricted.consume(until_empty=True) == 1
 
     def test_a_delivery_limit_from_a_policy_drops_nothing(self, rig, server):
         server.control("set_policy", rig.name("limit"), rig.name(""), '{"delivery-limit": 2}')
@@ -293,6 +308,34 @@ class TestRabbitMq:
         messenger.dispatch_many(map(Probe, range(3)), DelayStamp(50))
 
         wait_until(lambda: len(failures(messenger, transport="out")) == 7, timeout=20)
+
+    @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+    def test_an_interrupted_peek_repeats_and_reorders_nothing(self, rig, number):
+        transport = rig.queue("work")
+        transport["options"]["queues"] = {rig.name("work"): {"arguments": QUORUM}}
+        messenger = rig.open({"work": transport})
+        messenger.dispatch_many(map(Probe, range(4000)))
+
+        def ready():
+            return messenger.transport("work").count(rig.name("work")).ready
+
+        peeking = rig.start("peek", "work", "--max=2")
+        wait_until(lambda: ready() < 3000 or peeking.poll() is not None)
+        peeking.send_signal(number)
+        peeking.wait()
+        messenger.consume(until_empty=True)
+
+        assert rig.numbers() == list(range(4000))
+
+    def test_the_unrouted_limit_covers_delayed_messages(self, rig):
+        messenger = rig.open({"out": rig.exchange({}, unrouted_limit=5)})
+        messenger.dispatch_many(map(Probe, range(50)), DelayStamp(1000))
+        count = partial(messenger.transport("out").count, rig.name("events.unrouted"))
+        wait_until(lambda: count().ready == 50)
+
+        messenger.dispatch(Probe(50), DelayStamp(3_600_000))
+
+        assert count().ready == 5
 
     def test_past_the_unrouted_limit_the_oldest_are_dropped_with_a_warning(self, rig, caplog):
         messenger = rig.open({"out": rig.exchange({}, unrouted_limit=150)})

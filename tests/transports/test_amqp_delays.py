@@ -10,15 +10,13 @@ import pytest
 
 from bridge import TransportError
 from bridge.errors import TransportMisconfigured
-from bridge.stamps import DelayStamp, PriorityStamp
+from bridge.stamps import DelayStamp, PriorityStamp, RoutingKeyStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import wait_until
 from bridge.transports.amqp.queues import QUORUM
 from bridge.worker.failures import Selection
 from tests.support.apps import failures
 from tests.support.servers import RabbitMq, RabbitMq4
-
-HOUR = 3_600_000
 
 
 def ready(messenger, queue):
@@ -110,7 +108,7 @@ class TestRabbitMq:
     def test_a_policy_that_expires_messages_makes_no_delay_early(self, rig, server, own_line):
         server.control("set_policy", rig.name("ttl"), rig.name("delays.w"), '{"message-ttl": 300}')
         messenger = rig.open({"work": rig.queue("work", **own_line)})
-        messenger.dispatch(Probe(1), DelayStamp(HOUR))
+        messenger.dispatch(Probe(1), DelayStamp(51_200))
         wait_until(lambda: ready(messenger, rig.name("work")))
 
         messenger.dispatch(Probe(2))
@@ -129,6 +127,31 @@ class TestRabbitMq:
         other.dispatch_many(map(Probe, range(10)), DelayStamp(200))
 
         wait_until(lambda: ready(other, rig.name("other")) == 10)
+
+    def test_a_full_subscriber_holds_up_no_other_on_its_exchange(self, rig):
+        transport = rig.exchange({"full": ["#"], "fine": ["probe.*"]})
+        bounded = {"x-max-length": 1, "x-overflow": "reject-publish"}
+        transport["options"]["queues"][rig.name("full")]["arguments"] = bounded
+        messenger = rig.open({"out": rig.exchange({}), "in": transport})
+        messenger.setup_transports()
+
+        messenger.dispatch_many(map(Probe, range(100)), DelayStamp(50))
+
+        wait_until(lambda: ready(messenger, rig.name("fine")) == 100)
+        messenger.consume("in", queues=[rig.name("full")], limit=1)
+        messenger.dispatch(Probe(100), RoutingKeyStamp("undelayed"))
+        messenger.consume("in", queues=[rig.name("full")], limit=1)
+        assert [entry["key"] for entry in rig.entries()] == ["probe.sent", "undelayed"]
+
+    def test_a_worker_declares_a_deleted_exchange_of_the_line_again(self, rig, channel, own_line):
+        messenger = rig.open({"work": rig.queue("work", **own_line)})
+        messenger.setup_transports()
+        junction = rig.name("delays.wait.800ms.next")
+        channel.exchange_delete(junction)
+
+        messenger.consume(until_empty=True)
+
+        channel.exchange_declare(junction, "headers", passive=True)
 
     def test_an_urgent_message_waits_apart_from_others_and_keeps_its_priority(self, rig):
         """In a stage that they shared, RabbitMQ 4 would let nothing expire before it."""

@@ -15,13 +15,14 @@ def build(dsn, **options):
 @pytest.mark.parametrize(
     ("dsn", "options", "address", "exchange", "queue"),
     [
-        ("amqp://", {}, "amqp://localhost:5672/%2f", "messages", "messages"),
+        ("amqp://", {}, "amqp://localhost:5672/%2f", None, "messages"),
         ("amqps://u:p@h/shop/orders", {}, "amqps://h:5671/shop", "orders", "orders"),
         ("amqp://a,b:1/%2f/x", {"exchange": {"name": "y"}}, "amqp://a:5672,b:1/%2f", "y", "x"),
         ("amqp://h/a?vhost=c&exchange[name]=e&queues[q][binding_keys][0]=k",
          {"vhost": "b"}, "amqp://h:5672/c", "e", "q"),
         ("redis://pass@h/jobs/group/me?stream=x", {}, "redis://h:6379", None, "jobs"),
         ("redis://h?stream=a&dbindex=2", {"stream": "b"}, "redis://h:6379?dbindex=2", None, "a"),
+        ("redis://h?protocol=3&retry_on_timeout=1", {}, "redis://h:6379", None, "messages"),
         ("redis:///run/redis.sock", {}, "redis:///run/redis.sock", None, "messages"),
         ("redis:?host[a:1]&host[b]&sentinel_master=m",
          {}, "redis://a:1,b:26379/m", None, "messages"),

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from bridge.errors import TransportMisconfigured
+from bridge.errors import TransportError, TransportMisconfigured
 from bridge.stamps import DelayStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import take, wait_until
@@ -190,3 +190,13 @@ def test_a_sender_notices_changed_bindings_whichever_key_is_deleted(rig, deleted
     sender.dispatch(Probe(2))
 
     assert len(stored(sender, "out", rig.name("a"))) == 1
+
+
+def test_a_send_to_a_replica_says_so(rig, own_server):
+    primary = own_server(Redis("--repl-diskless-sync-delay", 0))
+    replica = own_server(Redis("--replicaof", "127.0.0.1", primary.port))
+    wait_until(lambda: primary.connect().info().get("slave0", {}).get("state") == "online")
+    rig.open({"work": primary.dsn}).dispatch(Probe(1))
+
+    with pytest.raises(TransportError, match="read only replica"):
+        rig.open({"work": replica.dsn}).dispatch(Probe(2))

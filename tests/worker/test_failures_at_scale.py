@@ -1,8 +1,12 @@
+import signal
 import subprocess
 import sys
 import time
 
+import pytest
+
 from bridge.routing.copies import parked_copy
+from bridge.testing.probe import Probe
 from bridge.transports import Delivery
 from bridge.worker.failures import Selection
 from tests.support.apps import on
@@ -56,3 +60,26 @@ def test_a_replay_keeps_to_its_rate_and_ignores_later_failures(rig):
         park(rig, messenger, 1)
 
     assert (replayed, time.monotonic() - started >= 1) == (11, True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_replay_repeats_nothing_and_tells_how_far_it_got(rig, number):
+    messenger = rig.open({"work": rig.queue("work") | {"retry_strategy": {"max_retries": 0}}})
+    messenger.dispatch_many(Probe(n, failures=1) for n in range(500))
+    messenger.consume(until_empty=True)
+    interrupted_after_a_send = f"""
+import signal
+from bridge.cli import main
+from bridge.worker.failures import Failures
+
+replay = Failures._replay
+Failures._replay = lambda *given: [replay(*given), signal.raise_signal({int(number)})][0]
+main(["-c", {str(rig.config)!r}, "failed:retry", "--all"])
+"""
+
+    finished = subprocess.run([sys.executable, "-c", interrupted_after_a_send], capture_output=True)
+
+    assert finished.returncode != 0
+    assert b"Retried 200 messages." in finished.stdout
+    assert messenger.transport("work").count(rig.name("work")).ready == 200
+    assert messenger.transport("work").count(rig.name("work.error")).ready == 300

@@ -61,8 +61,8 @@ class DeletionContract:
         newer.setup_transports()
 
         assert newer.transport("in").prune() == [(rig.name("in"), "old")]
-        # The worker checks its bindings once a second, so it has done so when this one is handled.
-        newer.dispatch(Probe(1), RoutingKeyStamp("kept"), DelayStamp(2500))
+        # Before it has handled this one, the worker has checked its bindings and sent a retry.
+        newer.dispatch(Probe(1, failures=1), RoutingKeyStamp("kept"), DelayStamp(2500))
         wait_until(lambda: 1 in rig.numbers())
         newer.dispatch(Probe(2), RoutingKeyStamp("old"))
 

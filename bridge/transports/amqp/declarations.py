@@ -1,7 +1,13 @@
 """Declares a transport's exchanges, queues and bindings."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+from itertools import product
 
+from amqp.exceptions import AccessRefused
+
+from bridge.transports.amqp import inlets
 from bridge.transports.amqp.ledger import Ledger
 from bridge.transports.amqp.link import Link
 from bridge.transports.amqp.queues import (
@@ -20,10 +26,18 @@ from bridge.transports.topology import Topology, error_queue
 class Declarations:
     """Each `ensure_` method asks the broker once for each connection."""
 
-    def __init__(self, topology: Topology, symfonys_exchange: str | None) -> None:
-        """Without an exchange of our own, queues still listen on the one that Symfony sends to."""
+    def __init__(
+        self, topology: Topology, symfonys_exchange: str | None, *, peer_is_symfony: bool
+    ) -> None:
+        """Without an exchange of our own, Symfony's default queue still listens on Symfony's."""
         self._topology = topology
         self._exchange = topology.exchange or symfonys_exchange
+        # PHP would bind a queue that it shares directly, beside the inlet.
+        self._with_inlets = [
+            name
+            for name, queue in topology.queues.items()
+            if topology.exchange and not peer_is_symfony and inlets.may_reject(queue.arguments)
+        ]
         self.queue_maker = QueueMaker()
         #: Has the bindings of the exchange, and keeps the delayed messages that match none.
         #: The exchange itself cannot: Symfony would refuse one with an alternate exchange.
@@ -43,7 +57,8 @@ class Declarations:
             for name, queue in self._topology.queues.items()
         )
 
-    def ensure_main(self, link: Link) -> None:
+    def ensure_main(self, link: Link, *, insists: bool = False) -> None:
+        """If it insists, it also makes the bindings that a later deploy has pruned."""
         if "main" in link.declared:
             return
         own = self._topology.queues
@@ -52,12 +67,15 @@ class Declarations:
             # These would each need a wait of their own later.
             side += [*map(suspects_queue, own), *map(error_queue, own)]
         queues = [Queue(name, queue.arguments) for name, queue in own.items()]
+        queues += map(inlets.waiting_room, self._with_inlets)
         self.queue_maker.declare(link, [*queues, *self._side_queues(link, side)])
         self._declare_exchanges(link)
         for name in own:
-            if name in self._ledgers:
-                self._ledgers[name].record(link)
-            self._bind(link, name)
+            ledger = self._ledgers.get(name)
+            keys = ledger.record(link, insists=insists) if ledger else self._keys_of(name)
+            self._bind(link, name, keys)
+            if self.twin and name not in self._with_inlets:
+                link.admin.exchange_delete(inlets.inlet_of(name))
         link.declared.update(["main", *map(_declared_queue, side)])
 
     def restore_bindings(self, link: Link, queue: str) -> None:
@@ -65,7 +83,7 @@ class Declarations:
         ledger = self._ledgers.get(queue)
         if queue in self._topology.queues and not (ledger and ledger.is_superseded(link)):
             self._declare_exchanges(link)
-            self._bind(link, queue)
+            self._bind(link, queue, self._keys_of(queue))
 
     def ensure_side_queue(self, link: Link, name: str) -> None:
         """A queue of our own making, such as an error queue. One that exists is taken as it is."""
@@ -96,11 +114,22 @@ class Declarations:
             self._unrouted_store = overflow_queue(name) if has_overflow else name
         return self._unrouted_store
 
+    def is_classic(self, link: Link, name: str) -> bool:
+        """Whether an existing queue surely is. A user who may not declare it cannot find out."""
+        own = self._topology.queues.get(name)
+        arguments = own.arguments if own else {}
+        if QUEUE_TYPE in arguments:
+            return bool(arguments[QUEUE_TYPE] == "classic")
+        with suppress(AccessRefused):
+            return not difference(link, name, {**arguments, QUEUE_TYPE: "classic"})
+        return False
+
     def prune(self, link: Link) -> list[tuple[str, str]]:
         removed = []
         for queue, ledger in self._ledgers.items():
             self.ensure_side_queue(link, ledger.name)
-            removed += [(queue, key) for key in ledger.prune(link, queue, self._exchanges)]
+            keys = ledger.prune(link, partial(self._unbind, link, queue))
+            removed += [(queue, key) for key in keys]
         return removed
 
     def _side_queues(self, link: Link, names: Iterable[str]) -> list[Queue]:
@@ -118,11 +147,24 @@ class Declarations:
             arguments = {"alternate-exchange": topology.unrouted_queue}
             declare_exchange(link, self.twin, topology.exchange_type, arguments)
 
-    def _bind(self, link: Link, queue: str) -> None:
+    def _bind(self, link: Link, queue: str, keys: list[str]) -> None:
         arguments = self._topology.queues[queue].binding_arguments
-        for key in self._keys_of(queue):
-            for exchange in self._exchanges:
+        has_inlet = queue in self._with_inlets
+        if has_inlet:
+            inlets.connect_inlet(link, queue, str(self._exchange))
+        for key, exchange in product(keys, self._exchanges):
+            if has_inlet:
+                link.admin.exchange_bind(inlets.inlet_of(queue), exchange, key, arguments=arguments)
+                link.admin.queue_unbind(queue, exchange, key, arguments=arguments)
+            else:
                 link.admin.queue_bind(queue, exchange, key, arguments=arguments)
+
+    def _unbind(self, link: Link, queue: str, key: str, arguments: Arguments) -> None:
+        for exchange in self._exchanges:
+            link.admin.queue_unbind(queue, exchange, key, arguments=arguments)
+            if queue in self._with_inlets:
+                inlet = inlets.inlet_of(queue)
+                link.admin.exchange_unbind(inlet, exchange, key, arguments=arguments)
 
     def _keys_of(self, queue: str) -> list[str]:
         return self._topology.queues[queue].binding_keys or [""]

@@ -16,7 +16,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from amqp.exceptions import AccessRefused, NotFound
+from amqp.exceptions import AccessRefused, NotFound, PreconditionFailed
 
 from bridge.errors import ConfigError, TransportMisconfigured
 from bridge.headers import PRIORITY, Headers, as_count
@@ -25,8 +25,10 @@ from bridge.transports.amqp import steering
 from bridge.transports.amqp.declarations import Declarations
 from bridge.transports.amqp.link import Link
 from bridge.transports.amqp.queues import (
+    HANDING_ON,
     QUEUE_TYPE,
     QUORUM,
+    STEP_SECONDS,
     Queue,
     declare_exchange,
     gate_of,
@@ -43,7 +45,6 @@ _LEVELS = range(steering.top_level(MAX_DELAY_MS) + 1)
 # head. Such messages would hold the others up, so they get stages of their own.
 _HIGHEST_USUAL_PRIORITY = 4
 _USUAL, _URGENT = "wait", "wait-urgent"
-_HANDING_ON = QUORUM | {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
 _CHECK_INTERVAL = 1
 _LONGEST_NAME = 240
 
@@ -131,8 +132,13 @@ class DelayLine:
         queues += [self._holding(self._last_queue(each), 0, self._out) for each in destinations]
         if self._drops_unrouted:
             queues.append(self._sink)
-        link.deadline += len(queues) / 10
-        self._declarations.queue_maker.declare(link, queues)
+        try:
+            self._declarations.queue_maker.declare(link, queues)
+        except PreconditionFailed as error:
+            raise TransportMisconfigured(
+                f"{error}. All who share the queues {self._prefix}.* need the same "
+                "delay.arguments. For queues of its own, give this transport a delay.exchange_name."
+            ) from error
         self._declare_junctions(link, [self._due, self._out])
         for lane in lanes:
             self._connect_stages(link, lane)
@@ -146,6 +152,14 @@ class DelayLine:
         for destination in self.destinations:
             if destination.is_exchange or destination.name == queue:
                 self._bind_exit(link, destination)
+
+    def has_all_junctions(self, link: Link) -> bool:
+        """A stage whose exchange is missing keeps its messages, where AMQP cannot see them."""
+        try:
+            link.require_exchanges([self._after(_USUAL, level) for level in _LEVELS])
+        except NotFound:
+            return False
+        return True
 
     def _stage(self, lane: str, level: int) -> str:
         return f"{self._prefix}.{lane}.{steering.UNIT_MS << level}ms"
@@ -164,7 +178,7 @@ class DelayLine:
 
     def _holding(self, name: str, milliseconds: int, onward: str) -> Queue:
         timing = {"x-message-ttl": milliseconds, "x-dead-letter-exchange": onward}
-        return Queue(name, self._arguments | _HANDING_ON | timing)
+        return Queue(name, self._arguments | HANDING_ON | timing)
 
     def _fallback(self, exchange: Destination) -> Headers:
         """A due message must reach some queue, or it would stay and block those behind it."""
@@ -193,6 +207,7 @@ class DelayLine:
     def _connect_stages(self, link: Link, lane: str) -> None:
         """A digit of 0 has its own binding, so a missing stage is never just skipped."""
         for level in _LEVELS[:-1]:
+            link.allow(STEP_SECONDS)
             junction = self._after(lane, level + 1)
             self._declare_junctions(link, [junction])
             waiting, skipping = steering.digit(level, True), steering.digit(level, False)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 from bridge.transports.amqp.link import Link, Publication
@@ -22,19 +23,28 @@ class Ledger:
 
     def __init__(self, queue: str, keys: list[str], arguments: Arguments) -> None:
         self.name = f"{queue}.bindings"
-        self._wanted = {json.dumps([key, arguments], sort_keys=True) for key in keys}
+        self._key_of = {json.dumps([key, arguments], sort_keys=True): key for key in keys}
+        self._wanted = set(self._key_of)
+        self._has_recorded = False
         digest = hashlib.sha256("\n".join(sorted(self._wanted)).encode()).hexdigest()
         self._token = f"{self.name}.{digest[:8]}"
 
-    def record(self, link: Link) -> None:
+    def record(self, link: Link, *, insists: bool) -> list[str]:
+        """Returns the keys to bind. Unless it insists, it leaves out what was pruned meanwhile."""
         note = _Note(link, self.name)
+        # A ledger without tokens is a new one, on a broker that has lost everything.
+        if self._has_recorded and not insists and note.tokens and self.is_superseded(link):
+            note.put_back(note.lines, note.tokens)
+            return [self._key_of[line] for line in self._wanted & note.lines]
         declare_exchange(link, self._token, "fanout")
         note.put_back(note.lines | self._wanted, note.tokens | {self._token})
+        self._has_recorded = True
+        return [*self._key_of.values()]
 
     def is_superseded(self, link: Link) -> bool:
         return not has_exchange(link, self._token)
 
-    def prune(self, link: Link, queue: str, exchanges: list[str]) -> list[str]:
+    def prune(self, link: Link, unbind: Callable[[str, Arguments], None]) -> list[str]:
         """Remove the noted bindings that are no longer wanted, and return their keys."""
         note = _Note(link, self.name)
         if superseded := note.tokens - {self._token}:
@@ -44,8 +54,7 @@ class Ledger:
             link.pause(_RESTORING_SECONDS)
         removed = []
         for key, arguments in map(json.loads, sorted(note.lines - self._wanted)):
-            for exchange in exchanges:
-                link.admin.queue_unbind(queue, exchange, key, arguments=arguments)
+            unbind(key, arguments)
             removed.append(key or json.dumps(arguments))
         note.put_back(self._wanted, {self._token})
         return removed
@@ -79,7 +88,7 @@ class _Note:
         """On another connection: under a memory alarm, publishing would block a worker's own."""
         body = "\n".join(sorted(lines)).encode()
         note = Outbound(body, application_headers={_TOKENS: sorted(tokens)}, delivery_mode=2)
-        self._link.deadline += _REWRITE_SECONDS
+        self._link.allow(2 * _REWRITE_SECONDS)
         with closing(self._link.open_another(_REWRITE_SECONDS)) as writer, suppress(TimeoutError):
             return not any(writer.publish_all([Publication("", self._ledger, note)]))
         return False

@@ -94,6 +94,16 @@ class Link:
         """A second connection to the broker, for work that may take that long."""
         return Link(self._connector, 0, time.monotonic() + seconds)
 
+    def allow(self, seconds: float) -> None:
+        """Let the next step take this long, even if that passes the deadline."""
+        self.deadline = max(self.deadline, time.monotonic() + seconds)
+
+    def require_open_for_publishing(self) -> None:
+        """Raise unless we may publish, and no alarm would have our messages stored too late."""
+        # An alarm lets the first message of a connection through.
+        for _ in range(2):
+            self.publish_all([Publication("", "", Outbound(b""))])
+
     def forget_declarations(self) -> None:
         self.declared.clear()
         self.checked_until.clear()
@@ -202,7 +212,8 @@ class Link:
         self._wait(lambda: not self._wire.unsent)
 
     def pause(self, seconds: float) -> None:
-        """Sleep, but keep the heartbeat going."""
+        """Sleep, but keep the heartbeat going. That time does not count towards the deadline."""
+        self.deadline += seconds
         until = time.monotonic() + seconds
         while (left := until - time.monotonic()) > 0:
             self._process(min(left, _HEARTBEAT_TICK))

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
+from amqp.exceptions import AccessRefused
+
 from bridge.errors import TransportError
 from bridge.headers import TYPE
+from bridge.interrupts import uninterrupted
 from bridge.transports.amqp.link import Link
 from bridge.transports.amqp.messages import Arrival
-from bridge.transports.amqp.returning import TakenMessages
+from bridge.transports.amqp.returning import TakenMessages, open_for_copies
 from bridge.transports.base import Delivery
 
 if TYPE_CHECKING:
@@ -34,6 +37,8 @@ class Lister:
             # Someone who only looks may pause for long, and sends no heartbeats then.
             link = self._link = Link(transport.connector, 0, time.monotonic() + transport.timeout)
             for part, left in transport.parts_of(link, self._queue).items():
+                if left:
+                    self._require_a_safe_return(link, part)
                 taken = TakenMessages(link, part, transport.timeout)
                 self._taken[taken] = bool(left and taken.look()[1])
                 while left and (page := taken.take(left)):
@@ -53,7 +58,8 @@ class Lister:
         """If giving back fails, the end of the connection returns the messages all the same."""
         if self._link is None:
             return
-        with closing(self._link), suppress(TransportError), self._transport.translating:
+        translating = self._transport.translating
+        with uninterrupted(), closing(self._link), suppress(TransportError), translating:
             is_quorum = self._is_counted or self._transport.may_be_quorum(self._queue)
             for taken, is_consumed in self._taken.items():
                 if not taken.is_empty and (is_quorum or self._is_for_php(is_consumed)):
@@ -63,6 +69,19 @@ class Lister:
                     taken.return_as_they_are()
             if is_quorum:
                 self._link.await_acks()
+
+    def _require_a_safe_return(self, link: Link, queue: str) -> None:
+        """Without copies, each listing would bring messages nearer to a delivery limit."""
+        transport = self._transport
+        try:
+            open_for_copies(link).close()
+        except (AccessRefused, TimeoutError) as error:
+            link.allow(transport.timeout)
+            if transport.peer_is_symfony or not transport.declarations.is_classic(link, queue):
+                raise TransportError(
+                    f"Cannot list {queue} now: its messages would have to go back as copies, and "
+                    f"publishing to amq.default fails: {error}"
+                ) from None
 
     def _is_for_php(self, is_consumed: bool) -> bool:
         # PHP's workers poll, so they do not show as consumers.

@@ -114,7 +114,8 @@ def to_message(packet: Packet, directions: Headers, frame_max: int, *, is_direct
         elif str(name).startswith(_BROKERS_OWN):
             continue  # RabbitMQ trusts them to be its own.
         elif not is_direct:
-            if name != names.ROUTING_KEY:
+            # An inlet's queue passes a delayed message on under another key.
+            if name != names.ROUTING_KEY or directions:
                 table[name] = value
         else:
             # RabbitMQ reads these as more routing keys, and a copy is for one queue only.

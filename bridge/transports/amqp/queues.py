@@ -7,6 +7,7 @@ RabbitMQ deletes along with it. Until the gate is there, nobody binds the queue 
 """
 
 import logging
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -22,9 +23,12 @@ Arguments = Mapping[str, Any]
 
 QUEUE_TYPE = "x-queue-type"
 QUORUM = {QUEUE_TYPE: "quorum"}
+#: Such a queue keeps an expired message until the next queue has stored it.
+HANDING_ON = QUORUM | {"x-dead-letter-strategy": "at-least-once", "x-overflow": "reject-publish"}
+#: Creating many queues may outlast a send's deadline, as long as each step takes less than this.
+STEP_SECONDS = 2
 
 _SETTLE_SECONDS = 2
-_CREATION_SECONDS = 1
 _ANSWER_SECONDS = 5
 _REPAIR_SECONDS = 30
 
@@ -59,14 +63,11 @@ class QueueMaker:
             else:
                 inherited.append(queue)
         if young or inherited:
-            link.deadline += _SETTLE_SECONDS + _CREATION_SECONDS
             link.pause(_SETTLE_SECONDS)
         for queue in young:
             _open_gate(link, queue.name)
         for queue in inherited:
-            while _is_damaged(link, queue.name):
-                _replace(link, queue)
-                link.pause(_SETTLE_SECONDS)
+            _repair_if_damaged(link, queue)
             _open_gate(link, queue.name)
 
     def _declare(self, link: Link, queue: Queue) -> bool:
@@ -139,19 +140,30 @@ def _creation_note(queue: str) -> str:
 
 
 def _note_creation(link: Link, queue: str) -> None:
-    link.deadline += _CREATION_SECONDS
+    link.allow(STEP_SECONDS)
     link.admin.exchange_delete(gate_of(queue))
     declare_exchange(link, _creation_note(queue), "fanout")
 
 
 def _open_gate(link: Link, queue: str) -> None:
+    link.allow(STEP_SECONDS)
     link.admin.exchange_declare(gate_of(queue), "fanout", durable=True, auto_delete=True)
     link.admin.queue_bind(queue, gate_of(queue))
     link.admin.exchange_delete(_creation_note(queue))
 
 
+def _repair_if_damaged(link: Link, queue: Queue) -> None:
+    give_up_at = time.monotonic() + _REPAIR_SECONDS
+    while _is_damaged(link, queue.name):
+        if time.monotonic() > give_up_at:
+            raise TimeoutError(f"the queue {queue.name} does not answer")
+        _replace(link, queue)
+        link.pause(_SETTLE_SECONDS)
+
+
 def _is_damaged(link: Link, queue: str) -> bool:
     """Only a queue that never got a message of ours counts, so deleting it loses nothing."""
+    link.allow(STEP_SECONDS)
     if has_exchange(link, gate_of(queue)) or not has_exchange(link, _creation_note(queue)):
         return False
     if ready_count(link, queue):

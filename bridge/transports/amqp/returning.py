@@ -14,8 +14,9 @@ from tempfile import SpooledTemporaryFile
 
 from amqp.exceptions import AMQPError
 
+from bridge.interrupts import uninterrupted
 from bridge.transports.amqp.link import Link, Publication
-from bridge.transports.amqp.messages import Arrival, Outbound, to_message
+from bridge.transports.amqp.messages import Arrival, to_message
 from bridge.transports.base import Packet
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,17 @@ MANY = 10_000
 _ROUND = 500
 _BYTES_IN_MEMORY = 8 * 1024 * 1024
 _ALARM_SECONDS = 3
+
+
+def open_for_copies(link: Link) -> Link:
+    """Another connection, on which publishing is known to work."""
+    sending = link.open_another(_ALARM_SECONDS)
+    try:
+        sending.require_open_for_publishing()
+    except BaseException:
+        sending.close()
+        raise
+    return sending
 
 
 class TakenMessages:
@@ -45,9 +57,10 @@ class TakenMessages:
 
     def take(self, count: int) -> list[Arrival]:
         self._renew_deadline(self._link)
-        arrivals = self._link.fetch(self.queue, min(count, PAGE))
-        for arrival in arrivals:
-            self.add(arrival)
+        with uninterrupted():
+            arrivals = self._link.fetch(self.queue, min(count, PAGE))
+            for arrival in arrivals:
+                self.add(arrival)
         return arrivals
 
     @property
@@ -71,9 +84,7 @@ class TakenMessages:
     def return_as_copies(self, with_next: int) -> None:
         """Copies go to the back. So that the order holds, the next messages go round with them."""
         try:
-            with closing(self._link.open_another(_ALARM_SECONDS)) as sending:
-                # Under a memory alarm the broker would store our copies after we had given up.
-                sending.publish_all([Publication("", "", Outbound(b""))])
+            with closing(open_for_copies(self._link)) as sending:
                 self._take_next(with_next)
                 self._replace_all(sending)
         except (OSError, AMQPError) as error:

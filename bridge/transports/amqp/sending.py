@@ -1,5 +1,6 @@
 """Publishes packets: to our exchange, straight to a queue, or into the delay line."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -61,7 +62,9 @@ class Publisher:
     def _publish(self, link: Link, addressed: Sequence[Addressed]) -> list[Addressed]:
         """Returns those that reached no queue."""
         # All declaring comes first: if it failed halfway, a second attempt would repeat messages.
+        time_left = link.deadline - time.monotonic()
         entrances = self._entrances(link, addressed)
+        link.allow(time_left)
         publications = []
         for (packet, queue), (exchange, key, directions) in zip(addressed, entrances, strict=True):
             message = to_message(packet, directions, link.frame_max, is_direct=queue is not None)

@@ -10,6 +10,7 @@ PREFIX = "Bridge-Delay-"
 DUE_AT = f"{PREFIX}Due-At"
 OR_DROP = f"{PREFIX}Or-Drop"
 OR_KEEP = f"{PREFIX}Or-Keep"
+_LENGTH = f"{PREFIX}Length"
 _TO_QUEUE = f"{PREFIX}Queue"
 _TO_EXCHANGE = f"{PREFIX}Exchange"
 
@@ -41,7 +42,7 @@ def digit(level: int, is_set: bool) -> Headers:
 
 
 def steer(delay: int, destination: Destination) -> Headers:
-    headers = {DUE_AT: _now_ms() + delay, **destination.header}
+    headers = {DUE_AT: _now_ms() + delay, _LENGTH: delay, **destination.header}
     units = _units(delay)
     for level in range(top_level(delay)):
         headers |= digit(level, bool(units >> level & 1))
@@ -49,8 +50,9 @@ def steer(delay: int, destination: Destination) -> Headers:
 
 
 def remaining_delay(headers: Mapping[str, Any]) -> int:
-    """Milliseconds, by the clocks of the sender and of this machine."""
-    return max(as_count(headers.get(DUE_AT)) - _now_ms(), 0)
+    """Milliseconds. If the sender's clock is ahead of ours, it is at most the whole delay."""
+    by_the_clocks = as_count(headers.get(DUE_AT)) - _now_ms()
+    return max(min(by_the_clocks, as_count(headers.get(_LENGTH))), 0)
 
 
 def _units(delay: int) -> int:

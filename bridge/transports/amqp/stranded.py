@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from bridge import headers as names
 from bridge.errors import BridgeError
+from bridge.interrupts import uninterrupted
 from bridge.routing.copies import parked_copy
 from bridge.routing.unrouted import Unroutable
 from bridge.transports.amqp import steering
@@ -57,9 +58,10 @@ def send_on(transport: "AmqpTransport") -> int:
         while page := {packet: delivery for delivery, packet in islice(found, PAGE)}:
             if not count:
                 transport.mend_delay_line()
-            for unrouted in transport.send([*page]):
-                del page[unrouted]
-            lister.remove([*page.values()])
+            with uninterrupted():
+                for unrouted in transport.send([*page]):
+                    del page[unrouted]
+                lister.remove([*page.values()])
             count += len(page)
     if count:
         logger.warning("Sent on %d delayed messages whose way had been deleted.", count)

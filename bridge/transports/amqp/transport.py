@@ -4,6 +4,7 @@ import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from amqp.exceptions import AccessRefused, AMQPError, NotAllowed, NotFound, PreconditionFailed
@@ -27,6 +28,9 @@ from bridge.transports.topology import Topology, error_queue
 
 Result = TypeVar("Result")
 
+#: What Symfony calls its exchange and its queue by default.
+_SYMFONYS_NAME = "messages"
+
 
 class AmqpTransport(Transport):
     def __init__(self, dsn: Dsn, options: Mapping[str, Any], context: TransportContext) -> None:
@@ -37,7 +41,9 @@ class AmqpTransport(Transport):
         self.connector = Connector(dsn, self.options, context.root)
         self.address = self.connector.address
         self.timeout = self.options.confirm_timeout or self.options.send_timeout
-        self.declarations = Declarations(self.topology, symfonys_exchange)
+        self.declarations = Declarations(
+            self.topology, symfonys_exchange, peer_is_symfony=self.peer_is_symfony
+        )
         self.delays = DelayLine(self.topology, self.options.delay, self.declarations)
         self.stranded_queue = self.delays.stranded
         self._publisher = Publisher(self.topology, self.declarations, self.delays)
@@ -51,7 +57,7 @@ class AmqpTransport(Transport):
         return AmqpReceiver(self, queue)
 
     def setup(self) -> None:
-        self._use(self._declare_all)
+        self._use(partial(self._declare_all, insists=True))
         if self.count(self.delays.stranded).ready:
             self.send_on_stranded()
 
@@ -126,10 +132,10 @@ class AmqpTransport(Transport):
             # An idle publisher has no thread to send heartbeats, so it asks for none.
             return self._pool.use(timed, lambda: Link(self.connector, 0, deadline), deadline)
 
-    def _declare_all(self, link: Link) -> None:
+    def _declare_all(self, link: Link, *, insists: bool = False) -> None:
         """With what auto_setup would declare only on the first failure, crash or delay."""
         link.forget_declarations()
-        self.declarations.ensure_main(link)
+        self.declarations.ensure_main(link, insists=insists)
         for queue in self.topology.queues:
             self.declarations.ensure_side_queue(link, error_queue(queue))
             self.declarations.ensure_side_queue(link, suspects_queue(queue))
@@ -139,15 +145,16 @@ class AmqpTransport(Transport):
 def _topology_of(
     dsn: Dsn, options: AmqpOptions, peer_is_symfony: bool
 ) -> tuple[Topology, str | None]:
-    """Also returns the exchange that Symfony would use, where we use none."""
+    """Also returns Symfony's default exchange, where we use its default queue without it."""
     if len(dsn.segments) > 2:
         raise ConfigError("The path of an AMQP DSN is /VHOST/EXCHANGE. Write '/' as %2f.")
-    default_name = next(iter(dsn.segments[1:]), options.queue_name or "messages")
+    default_name = next(iter(dsn.segments[1:]), options.queue_name or _SYMFONYS_NAME)
     as_in_symfony = Topology.of(options, default_name, default_name)
     is_named = len(dsn.segments) == 2 or (options.exchange and options.exchange.name is not None)
     if peer_is_symfony or is_named or as_in_symfony.is_selective or not as_in_symfony.queues:
         return as_in_symfony, None
-    return Topology.of(options, default_name), as_in_symfony.exchange
+    topology = Topology.of(options, default_name)
+    return topology, _SYMFONYS_NAME if [*topology.queues] == [_SYMFONYS_NAME] else None
 
 
 def _classify(error: BaseException) -> type[TransportError]:

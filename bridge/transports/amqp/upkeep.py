@@ -1,6 +1,7 @@
 """What a worker mends between messages: its bindings, and stranded delayed messages."""
 
 import logging
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_LINE_CHECK_INTERVAL = 30
+
 
 class Upkeep:
     """Belongs to one connection of a worker."""
@@ -25,6 +28,7 @@ class Upkeep:
         self._link = link
         self._queue = queue
         self._may_use_line = True
+        self._check_line_at = 0.0
         #: How many stranded messages were other transports'. None if there was no delay line.
         self._foreign_stranded: int | None = 0
         self.run_if_due = Chore(self._mend).run_if_due
@@ -47,10 +51,18 @@ class Upkeep:
         if self._foreign_stranded is None and not transport.delays.is_known_to_exist:
             return
         count = ready_count(self._link, transport.delays.stranded)
-        if count and count > (self._foreign_stranded or 0):
-            try:
+        try:
+            if count is not None and self._is_junction_missing():
+                transport.mend_delay_line()
+            if count and count > (self._foreign_stranded or 0):
                 count = max(count - transport.send_on_stranded(), 0)
-            except TransportError as error:
-                logger.warning("Cannot send on what is in %s: %s", transport.delays.stranded, error)
-                return
-        self._foreign_stranded = count
+        except TransportError as error:
+            logger.warning("Cannot mend the delay line: %s", error)
+        else:
+            self._foreign_stranded = count
+
+    def _is_junction_missing(self) -> bool:
+        if not self._transport.options.auto_setup or time.monotonic() < self._check_line_at:
+            return False
+        self._check_line_at = time.monotonic() + _LINE_CHECK_INTERVAL
+        return not self._transport.delays.has_all_junctions(self._link)

@@ -16,7 +16,7 @@ class Condition(Enum):
     UNSAVED = b"unsaved"
     #: It forbids INFO.
     UNKNOWN = b"unknown"
-    #: The transport says `durable: false`.
+    #: The transport says `durable: false`, or the server is a replica.
     UNCHECKED = b"unchecked"
     # In the conditions below, nothing is written.
     CUT_OFF = b"cut off"
@@ -50,6 +50,8 @@ local function inspect(marker, is_durable)
     end
 
     local replication = info('replication')
+    -- A replica refuses the write by itself, and says why.
+    if field(replication, 'role') == 'slave' then return 'unchecked' end
     local id, marked = field(replication, 'master_replid'), redis.call('GET', marker)
     -- A backup tool also connects as a replica, but has no port.
     if string.find(replication, 'port=[1-9]%d*,state=online') then

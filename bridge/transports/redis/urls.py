@@ -14,6 +14,15 @@ _TLS_OPTIONS = {
     "ssl_keyfile": "local_pk",
     "ssl_check_hostname": "verify_peer_name",
 }
+# These tune another client. We keep connections alive, try again and decode by ourselves.
+_OF_OTHER_CLIENTS = (
+    "decode_responses",
+    "family",
+    "health_check_interval",
+    "protocol",
+    "retry_on_timeout",
+    "socket_keepalive",
+)
 # For a client, an optional certificate is checked just as a required one.
 _VERIFIES_PEER = {"required": True, "optional": True, "none": False}
 
@@ -31,6 +40,8 @@ def database_in_path(dsn: Dsn) -> str | None:
 def options_in(dsn: Dsn) -> dict[str, Any]:
     """The query and any database number in the path, with Symfony's names for redis-py's."""
     options = {_OPTIONS.get(name, name): value for name, value in dsn.query.items()}
+    for name in _OF_OTHER_CLIENTS:
+        options.pop(name, None)
     if isinstance(options.get("ssl"), str):
         options["tls"] = options.pop("ssl")
     if database := database_in_path(dsn):
