@@ -1,13 +1,14 @@
 """The base classes of messages."""
 
 import dataclasses
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
 from bridge.errors import UnsupportedMessage
-from bridge.text import suggest
+from bridge.text import qualified_name, suggest
 
 _KEYS = ("ordering_key", "idempotency_key")
 
@@ -66,6 +67,11 @@ def name_of(message_class: type) -> str:
             f"{title} inherits the name '{name}', so it would arrive as the class that declares "
             "it. Give it a message_name of its own."
         )
+    if rival := _other_class_named_by_mixin(message_class):
+        raise UnsupportedMessage(
+            f"{title} and {rival.__qualname__} both take the name '{name}' from a mixin, so one "
+            "would arrive as the other. Give each a message_name of its own."
+        )
     for key in _KEYS:
         _attribute_with(key, message_class)
     return name
@@ -74,11 +80,48 @@ def name_of(message_class: type) -> str:
 def has_own_name(message_class: type) -> bool:
     """Whether its name is none of its bases'. A base may compute one for each subclass."""
     declared = generic_origin(message_class)
-    if "message_name" in vars(declared):
+    if declares_name(declared):
         return True
     name = getattr(declared, "message_name", None)
     inherited = [getattr(base, "message_name", None) for base in declared.__bases__]
     return name is not None and name not in inherited
+
+
+def declares_name(message_class: type) -> bool:
+    """Whether it sets `message_name` itself, or through a mixin that is no message."""
+    return "message_name" in vars(message_class) or _naming_mixin(message_class) is not None
+
+
+def _naming_mixin(message_class: type) -> type | None:
+    """The plain class that gives it its name, unless the name comes by way of another message."""
+    owner = next((base for base in message_class.__mro__ if "message_name" in vars(base)), None)
+    if owner is None or is_message_class(owner):
+        return None
+    parents = filter(is_message_class, message_class.__bases__)
+    return None if any(issubclass(parent, owner) for parent in parents) else owner
+
+
+def _other_class_named_by_mixin(message_class: type) -> type | None:
+    declared: Any = generic_origin(message_class)
+    mixin = _naming_mixin(declared)
+    if mixin is None:
+        return None
+    for other in descendants(mixin):
+        is_other = is_message_class(other) and qualified_name(other) != qualified_name(declared)
+        if is_other and _naming_mixin(other) and other.message_name == declared.message_name:
+            return other
+    return None
+
+
+def descendants(base: type[Any]) -> Iterator[type[NamedMessage]]:
+    # `slots=True` makes a second class, and the first lingers until it is collected.
+    latest = {
+        (qualified_name(child), str(getattr(child, "message_name", ""))): child
+        for child in base.__subclasses__()
+    }
+    for child in latest.values():
+        yield child
+        yield from descendants(child)
 
 
 def generic_origin(kind: type) -> type:
@@ -92,6 +135,8 @@ def key_of(message: NamedMessage, key: str) -> str | None:
     value = getattr(message, _attribute_with(key, message_class), None)
     if callable(value):
         value = value()
+    if value == "" and key == "idempotency_key":
+        return None  # A blank field identifies nothing, and all such messages would count as one.
     return None if value is None else str(value)
 
 

@@ -38,8 +38,8 @@ framework:
             app: {binding_keys: ['shop.order.*']}
 
     # A class, a base class, a message name, 'prefix.*' or '*'.
-    routing:
-      'app.*': shared
+    # routing:
+    #   'app.*': shared
 
     # What `messenger run` keeps running.
     consumers:

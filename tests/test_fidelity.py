@@ -1,10 +1,12 @@
 """What dispatch accepts arrives equal and of the same types. The rest is refused with the fix."""
 
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import InitVar, dataclass, field
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum, StrEnum
+from http import HTTPStatus
 from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar
 from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
@@ -13,7 +15,8 @@ import marshmallow
 import pytest
 from django.db.models import TextChoices
 from django.utils.functional import lazystr
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, field_validator
+from django.utils.safestring import SafeString
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, PlainSerializer, field_validator
 
 from bridge import Envelope, InvalidMessage, NamedMessage, NamedModel
 from bridge.errors import UndecodableMessage
@@ -78,7 +81,6 @@ UNSOUND_TYPES = [
     (dict[int | str, int], {1: 1}, "would arrive as '1'"),
     (dict[tuple[int, str], int], {(1, "a"): 2}, "could not read it.*strings or ints"),
     (dict[Card, int], {Card("x"): 2}, "could not read it"),
-    (dict[Level, int], {Level.LOW: 2}, "could not read it"),
     (Paper, Paper.A4, "could not read it"),
     (Rate, Rate.FULL, "could not read it"),
     (Sequence[int], (1,), r"would arrive as \[1\]"),
@@ -89,7 +91,7 @@ UNSOUND_VALUES = [
     (Card, OldCard("x"), "would arrive as Card"),
     (Any, Decimal("1.10"), "annotate it with the one type"),
     (Any, Card("x"), "Annotate it Card"),
-    (Any, Status.PAID, "would arrive as 'paid'"),
+    (Any, Level.LOW, "would arrive as 1"),
     (dict, {"at": [datetime(2027, 1, 4)]}, r"value\.at\.0: datetime"),
     (dict, {1: "a"}, "would arrive as '1'"),
     (list[Any], [(1, 2)], r"would arrive as \[1, 2\]"),
@@ -176,6 +178,10 @@ def test_an_ordinary_message_is_sent_without_being_read_back(annotation, value, 
             (dict[Shipping, float], {"post": 1}, {Shipping.POST: 1.0}, {"post": 1.0}),
             (str, Shipping.POST, "post", "post"),
             (float, 1, 1.0, 1.0),
+            (Any, Status.PAID, "paid", "paid"),
+            (JsonValue, [Shipping.POST], ["post"], ["post"]),
+            (dict[str, Any], {"a": SafeString("b")}, {"a": "b"}, {"a": "b"}),
+            (list, [OrderedDict({Status.PAID: HTTPStatus.OK})], [{"paid": 200}], [{"paid": 200}]),
         ]
     ),
 )
@@ -318,7 +324,7 @@ CHANGED_BY_THEIR_CLASS = [
     (InCents(1), "amount: 100 would arrive as 10000.*run again on receipt"),
     (ModelInCents(amount=1), "amount: 100 would arrive as 10000"),
     (AlwaysUpgraded(1), "amount: 1 would arrive as 100"),
-    (Excluding(amount=1), "amount: 1 would arrive as 0"),
+    (Excluding(amount=1), "amount: 1 would arrive as 0.*remove `exclude`"),
     (Stamped(), "key: UUID.*default_factory"),
     (Scaled(2), "factor: Field required"),
     (Rounded(Decimal("1.5")), r"would arrive as Decimal\('2'\)"),
@@ -428,3 +434,95 @@ def test_an_entity_event_may_be_given_a_key_that_json_lacks():
     key = uuid4()
 
     assert arrived(entity_event("product", "update", key)).id == str(key)
+
+
+class Method(Enum):
+    CASH = "cash"
+    CHEQUE = "cheque"
+
+
+@dataclass(frozen=True)
+class Cash:
+    paid_by: Literal[Method.CASH] = Method.CASH
+
+
+@dataclass(frozen=True)
+class Cheque:
+    paid_by: Literal[Method.CHEQUE] = Method.CHEQUE
+
+
+WITH_PLAIN_ENUMS = [
+    (Cash | Cheque, Cheque()),
+    (Annotated[Cash | Cheque, Field(discriminator="paid_by")], Cheque()),
+    (Literal[Level.LOW], Level.LOW),
+    (dict[Level, Level], {Level.LOW: Level.LOW}),
+    (dict[Literal[1, 2], int], {2: 3}),
+    (dict[Literal[Level.LOW], int], {Level.LOW: 3}),
+]
+
+
+@pytest.mark.parametrize(("annotation", "value"), cases(WITH_PLAIN_ENUMS))
+def test_plain_enums_and_literals_serve_as_tags_and_keys(annotation, value):
+    assert repr(arrived(holding(annotation)(value)).value) == repr(value)
+    assert problems_of(holding(annotation)) == []
+
+
+def test_an_extra_field_may_hold_a_member_of_a_string_enum():
+    class Open(BaseModel):
+        model_config = ConfigDict(extra="allow")
+
+    assert arrived(holding(Open)(Open(status=Status.PAID))).value == Open(status="paid")
+
+
+def test_a_model_reads_bytes_in_the_encoding_in_which_it_writes_them():
+    class Digest(BaseModel):
+        model_config = ConfigDict(ser_json_bytes="hex")
+        data: bytes
+
+    assert arrived(holding(Digest)(Digest(data=b"\xab\xcd\xef"))).value.data == b"\xab\xcd\xef"
+
+
+def test_a_setting_that_changes_a_value_is_named_in_the_refusal():
+    class Timed(BaseModel):
+        model_config = ConfigDict(ser_json_temporal="seconds")
+        at: datetime
+
+    with pytest.raises(InvalidMessage, match="Remove ser_json_temporal"):
+        written(holding(Timed)(Timed(at=datetime(2027, 1, 4))))
+
+
+def with_schema(annotation, schema_field):
+    message_class = holding(annotation)
+    message_class.marshmallow_schema = marshmallow.Schema.from_dict({"value": schema_field})
+    return message_class
+
+
+UNFIT_SCHEMAS = [
+    (Card, marshmallow.fields.Nested(CardSchema), Card("x"), "post_load that builds the Card"),
+    (str | None, marshmallow.fields.String(), None, "allow_none=True"),
+    (list[str | None], marshmallow.fields.List(marshmallow.fields.String()), [None], "allow_none"),
+    (tuple[int, ...], marshmallow.fields.List(marshmallow.fields.Int()), (1,), "loads a tuple"),
+]
+
+
+@pytest.mark.parametrize(("annotation", "schema_field", "value", "fix"), cases(UNFIT_SCHEMAS))
+def test_dispatch_and_lint_say_what_a_schema_lacks(annotation, schema_field, value, fix):
+    message_class = with_schema(annotation, schema_field)
+
+    with pytest.raises(InvalidMessage, match=fix):
+        written(message_class(value))
+    assert fix in problems_of(message_class)[0]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "schema_field"),
+    cases(
+        [
+            (str | None, marshmallow.fields.Email(allow_none=True)),
+            (int, marshmallow.fields.Int(validate=marshmallow.validate.Range(1, 9))),
+            (dict[str, int], marshmallow.fields.Dict()),
+        ]
+    ),
+)
+def test_lint_passes_a_schema_that_fits_its_class(annotation, schema_field):
+    assert problems_of(with_schema(annotation, schema_field)) == []

@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 from marshmallow import Schema, fields
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Json, JsonValue
 
-from bridge import NamedMessage, NamedModel
+from bridge import NamedMessage
 from bridge.errors import UndecodableMessage
 from bridge.serializer import BridgeSerializer, SymfonySerializer
 from tests.support.apps import Ping
-from tests.support.payloads import arrived, holding, read, serializer
+from tests.support.payloads import arrived, holding, read, serializer, written
 
 LONG = "0.12345678901234567890123"
 
@@ -44,6 +44,8 @@ def value_read(annotation, text):
         (Decimal, "1e400", Decimal("1e400")),
         (list[Decimal], "[10.5, 10.50]", [Decimal("10.5"), Decimal("10.50")]),
         (Decimal | float, LONG, Decimal(LONG)),
+        (Json[dict[str, Decimal]], f'"{{\\"a\\": {LONG}}}"', {"a": Decimal(LONG)}),
+        (Json[Decimal], f'"{LONG}"', Decimal(LONG)),
         (Decimal | str, "19.90", Decimal("19.90")),
         (int, "9" * 40, int("9" * 40)),
         (int, "9007199254740993.0", 9007199254740993),
@@ -71,6 +73,8 @@ def test_a_number_keeps_its_digits(annotation, text, expected):
     [
         (int, "9007199254740993.5"),
         (int, "1.0e999999999"),
+        (int, "1e-400"),
+        (int, "1e-999999999"),
         (Strict, '{"day": "2027-01-04", "amounts": [1.50], "count": "7"}'),
         (list[str], '{"color": "red"}'),
         (tuple[str, str], '{"0": "a", "2": "c"}'),
@@ -154,83 +158,51 @@ def test_a_marshmallow_integer_does_not_drop_a_fraction():
         read(WithSchema, {"count": 1.5})
 
 
-def upgraded_by(function):
-    class Discounted(NamedModel):
-        message_name = "test.discounted"
-        discount_rate: Decimal = Decimal(0)
+@pytest.mark.parametrize("text", [LONG, "1e400", "1.2345678901234567891e19"])
+@pytest.mark.parametrize(
+    ("annotation", "shape"),
+    [
+        (Any, "%s"),
+        (JsonValue, "[%s]"),
+        (dict, '{"a": [%s]}'),
+        (dict[str, Any] | None, '{"a": %s}'),
+        (Open, '{"a": %s}'),
+        (Json[Any], '"[%s]"'),
+    ],
+)
+def test_a_long_number_that_was_received_can_be_sent_on(annotation, shape, text):
+    message = read(holding(annotation), f'{{"value": {shape % text}}}')
 
-        @classmethod
-        def upgrade(cls, payload):
-            return function(payload)
-
-    return Discounted
-
-
-def by_declared_names(payload):
-    if "discount_pct" in payload:
-        payload["discount_rate"] = payload.pop("discount_pct")
-    return payload
-
-
-def by_names_as_sent(payload):
-    if "discountPct" in payload:
-        payload["discountRate"] = payload["discountPct"]
-        del payload["discountPct"]
-    return payload
+    assert repr(Decimal(text)) in repr(arrived(message))
 
 
-def into_a_new_dict(payload):
-    return {**payload, "discount_rate": payload.get("discount_pct", payload.get("discount_rate"))}
+def test_only_the_untyped_one_of_equal_long_numbers_is_written_as_a_number():
+    message = holding(tuple[Any, Any, Decimal])((Decimal(LONG), LONG, Decimal(LONG)))
+
+    assert written(message) == {"value": [float(LONG), LONG, LONG]}
 
 
-def from_a_nested_object(payload):
-    if "old_terms" in payload:
-        return {"discount_rate": payload["old_terms"][0]["discount_pct"]}
-    return by_declared_names(payload.copy())
+@pytest.mark.parametrize("untyped", [fields.Raw(), fields.Dict()])
+def test_a_long_number_can_be_sent_on_through_a_marshmallow_schema(untyped):
+    message_class = holding(Any)
+    message_class.marshmallow_schema = Schema.from_dict({"value": untyped})
+    message = read(message_class, f'{{"value": {{"a": {LONG}}}}}')
+
+    assert arrived(message).value == {"a": Decimal(LONG)}
 
 
-UPGRADES = [by_declared_names, by_names_as_sent, into_a_new_dict, from_a_nested_object]
+@pytest.mark.parametrize("digits", range(1, 20))
+@pytest.mark.parametrize("fraction", ["{}1", "9{}"])
+def test_an_int_field_refuses_a_fraction_however_small(digits, fraction):
+    for length in range(25):
+        filler = ("9" if fraction.startswith("9") else "0") * length
+        with pytest.raises(UndecodableMessage):
+            value_read(int, f"{'9' * digits}.{fraction.format(filler)}")
 
 
-@pytest.mark.parametrize("upgrade", UPGRADES)
-def test_an_upgrade_finds_a_key_by_either_spelling_and_keeps_its_digits(upgrade):
-    payload = f'{{"discountRate": 0, "discountPct": {LONG}}}'
-
-    assert read(upgraded_by(upgrade), payload).discount_rate == Decimal(LONG)
-
-
-@pytest.mark.parametrize("upgrade", UPGRADES)
-def test_an_upgrade_leaves_a_message_of_today_alone(upgrade):
-    assert arrived(upgraded_by(upgrade)(discount_rate=5)).discount_rate == 5
-
-
-def test_an_upgrade_finds_nested_keys_by_their_declared_names():
-    payload = {"oldTerms": [{"discountPct": 5}]}
-
-    assert read(upgraded_by(from_a_nested_object), payload).discount_rate == 5
-
-
-def test_an_upgrade_lists_the_keys_as_they_were_sent():
-    seen = []
-
-    def note(payload):
-        seen.extend(payload)
-        return payload
-
-    read(upgraded_by(note), {"discountRate": 1, "old_name": 2})
-
-    assert seen == ["discountRate", "old_name"]
-
-
-def test_a_default_that_an_upgrade_puts_first_gives_way_to_what_was_sent():
-    message_class = upgraded_by(lambda payload: {"discount_rate": 1, **payload})
-
-    assert read(message_class, {"discountRate": 5}).discount_rate == 5
-
-
-def test_an_upgrade_that_returns_nothing_is_told_so():
-    with pytest.raises(UndecodableMessage, match="return payload"):
-        read(upgraded_by(lambda payload: None), {})
+def test_the_reason_for_a_union_names_its_choices():
+    with pytest.raises(UndecodableMessage, match=r"value\.Strict\.day: .* value\.int: "):
+        value_read(Strict | int, "{}")
 
 
 @pytest.mark.parametrize("kind", [SymfonySerializer, BridgeSerializer])

@@ -9,6 +9,7 @@ from bridge import ConfigError, Messenger, NamedMessage, NamedModel, Unsupported
 from bridge.messages import key_of, name_of
 from bridge.serializer import MessageCatalog
 from tests.support.apps import queued
+from tests.support.payloads import arrived
 
 T = TypeVar("T")
 KEYS = pytest.mark.parametrize("key", ["ordering_key", "idempotency_key"])
@@ -150,3 +151,47 @@ def test_the_inbox_skips_only_the_messages_whose_named_field_repeats(tmp_path):
         messenger.consume("work", until_empty=True)
 
     assert charged == [1, 2, 3]
+
+
+def test_an_empty_idempotency_key_is_no_key():
+    message = dataclass_with([("idempotency_key", str)])(7, "")
+
+    assert key_of(message, "idempotency_key") is None
+
+
+def named_by(mixin, title, base=NamedMessage):
+    return make_dataclass(title, [("order_id", int)], bases=(mixin, base), slots=True)
+
+
+@pytest.fixture
+def mixin():
+    return type("Naming", (), {"message_name": "test.mixed_in"})
+
+
+def test_a_class_may_take_its_name_from_a_plain_mixin(mixin):
+    message = named_by(mixin, "Opened")(7)
+
+    assert arrived(message) == message
+
+
+def test_a_class_named_by_a_mixin_belongs_to_the_family_of_its_base(mixin):
+    base, catalog = type("Event", (NamedMessage,), {}), MessageCatalog()
+    opened = named_by(mixin, "Opened", base)
+
+    catalog.add_family(base)
+
+    assert catalog.classes == {"test.mixed_in": opened}
+
+
+def test_two_classes_cannot_take_one_name_from_a_mixin(mixin):
+    classes = [named_by(mixin, "Opened"), named_by(mixin, "Closed")]
+
+    with pytest.raises(UnsupportedMessage, match="Opened and Closed both take the name"):
+        queued().dispatch(classes[0](7))
+
+
+def test_a_subclass_does_not_inherit_the_name_of_a_mixin(mixin):
+    reopened = type("Reopened", (named_by(mixin, "Opened"),), {})
+
+    with pytest.raises(UnsupportedMessage, match="inherits the name"):
+        name_of(reopened)

@@ -1,16 +1,20 @@
 """A setting that loads takes effect, and `lint` points at those that are likely mistakes."""
 
+import shutil
+import subprocess
+import sys
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 from sqlalchemy.orm import Session
 
-from bridge import ConfigError, Messenger, RecoverableError, handler
+from bridge import ConfigError, Envelope, Messenger, RecoverableError, handler
 from bridge.config.tree import ConfigTree
 from bridge.inspection.contract import Contract
 from bridge.inspection.lint import findings_for
 from bridge.stamps import DelayStamp
+from bridge.worker.retry import MultiplierRetryStrategy, next_delay
 from tests.support.apps import Ping, local, queued
 from tests.support.projects import run, write
 
@@ -310,3 +314,21 @@ def test_commands_take_durations_as_text(rig):
 
     assert worker.returncode == 0
     assert messenger.transport("work").count(rig.name("work")).delayed == 1
+
+
+def test_a_retry_strategy_may_give_its_waiting_time_as_text():
+    class Patient(MultiplierRetryStrategy):
+        def get_waiting_time(self, envelope, error):
+            return "1.5s"
+
+    assert next_delay(Patient(), Envelope(Ping()), [ValueError()]) == 1500
+
+
+def test_lint_finds_nothing_in_the_shipped_configuration(tmp_path):
+    shipped = Path(__file__).parents[1] / "config/messenger.yaml"
+    path = shutil.copy(shipped, tmp_path)
+    command = [sys.executable, "-m", "bridge", "--config", path, "lint", "--strict"]
+
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    assert result.returncode == 0, result.stdout + result.stderr

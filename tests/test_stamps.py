@@ -385,3 +385,28 @@ def test_a_priority_may_go_to_an_exchange_whose_queues_others_declare(testbed):
     messenger.dispatch(Ping(), PriorityStamp(3))
 
     assert messenger.sent[0].headers["X-Bridge-Priority"] == 3
+
+
+@pytest.mark.parametrize("blank", ["", " "])
+def test_a_blank_message_id_is_refused(blank):
+    with pytest.raises(InvalidMessage, match="is blank"):
+        queued().dispatch(Ping(), MessageIdStamp(blank))
+
+
+def test_a_message_with_a_priority_may_be_handled_at_once(recorder):
+    local(recorder).dispatch(Ping(), PriorityStamp(5))
+
+    assert len(recorder.envelopes) == 1
+
+
+def test_a_wrong_field_of_a_deferred_message_is_refused_inside_the_handler():
+    reached = []
+
+    def defer(message: Ping, bus: MessageBus):
+        bus.dispatch(Ping("seven"), AFTER, TransportNamesStamp("work"))
+        reached.append(message)
+
+    settings = {"subscribers": [defer], "transports": {"work": "in-memory://"}}
+    with pytest.raises(HandlerFailed, match="valid integer"):
+        Messenger.from_dict({"messenger": settings}).dispatch(Ping())
+    assert reached == []

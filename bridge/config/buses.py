@@ -66,7 +66,7 @@ class BusBuilder:
         built_in: dict[str, Callable[..., Middleware]] = {
             "add_bus_name_stamp_middleware": lambda: BusNameMiddleware(bus.name),
             "dispatch_after_current_bus": lambda: DispatchAfterCurrentBusMiddleware(
-                send.is_only_sent
+                send.is_only_sent, send.require_sendable
             ),
             "send_message": lambda: send,
             "handle_message": lambda: HandleMiddleware(
@@ -196,7 +196,9 @@ def may_open_session(bus: MessageBus) -> bool:
 def session_advice(handler: Handler, bus_name: str) -> str:
     return (
         f"The handler {handler.name} takes a session, and nothing on the bus '{bus_name}' opens "
-        "one. Give the bus `middleware: [transaction]`, or tie the handler to a bus that has it."
+        "one. Give the bus `middleware: [transaction]`, or tie the handler to a bus that has it. "
+        "For a session of its own, let the handler take a service that makes one, such as a "
+        "sessionmaker."
     )
 
 

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from bridge.config.dotted_paths import import_object
 from bridge.errors import ConfigError
-from bridge.messages import NamedMessage
+from bridge.messages import NamedMessage, descendants
 from bridge.messenger import Messenger
-from bridge.serializer.catalog import descendants
 from bridge.transports.base import Transport
 from bridge.transports.in_memory import InMemoryTransport, UnknownTransport
 from bridge.worker.source import Source

@@ -28,8 +28,13 @@ NOBODY_WAITS.is_open = False
 
 
 class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
-    def __init__(self, is_only_sent: Callable[[Envelope], bool]) -> None:
+    def __init__(
+        self,
+        is_only_sent: Callable[[Envelope], bool],
+        require_sendable: Callable[[Envelope], None],
+    ) -> None:
         self._is_only_sent = is_only_sent
+        self._require_sendable = require_sendable
 
     def before(self, call_next: CallNext) -> CallNext:
         def dispatch(envelope: Envelope) -> Envelope:
@@ -81,6 +86,7 @@ class DispatchAfterCurrentBusMiddleware(ChainedMiddleware):
         if current_transaction() and self._is_only_sent(envelope):
             # The transaction holds it back as well, and does not lose it in a crash.
             return call_next(envelope)
+        self._require_sendable(envelope)
         if correlation := correlation_of(envelope):
             # The block that gave the id may have ended by the time that the message leaves.
             envelope = envelope.with_stamps(correlation)

@@ -3,7 +3,7 @@ from typing import Any, NamedTuple
 
 from bridge import headers as header_names
 from bridge.envelope import Envelope
-from bridge.errors import NoSenderForMessage, require_known
+from bridge.errors import InvalidMessage, NoSenderForMessage, require_known
 from bridge.handlers.registry import HandlerRegistry
 from bridge.messages import name_of
 from bridge.middleware.base import CallNext, ChainedMiddleware
@@ -59,8 +59,14 @@ class SendMiddleware(ChainedMiddleware):
                 return call_next(envelope)
             if way.sync_names:
                 self._require_fit_for_sync(envelope, way.sync_names)
-            if envelope.last(MessageIdStamp) is None:
+            given_id = envelope.last(MessageIdStamp)
+            if given_id is None:
                 envelope = envelope.with_own_stamp(MessageIdStamp(new_message_id()))
+            elif not str(given_id.message_id).strip():
+                raise InvalidMessage(
+                    f"The message id {given_id.message_id!r} is blank, so an inbox would take all "
+                    "such messages for one. Give an id, or leave the MessageIdStamp out."
+                )
             if way.senders:
                 self._send(envelope, way.senders)
             sent = envelope.with_stamps(*way.stamps)
@@ -73,6 +79,19 @@ class SendMiddleware(ChainedMiddleware):
     def is_only_sent(self, envelope: Envelope) -> bool:
         way = self._way_of(envelope)
         return way is not None and not way.sync_names
+
+    def require_sendable(self, envelope: Envelope) -> None:
+        """Checks the fields of a message that is to be sent later."""
+        try:
+            way = self._way_of(envelope)
+        except NoSenderForMessage:
+            return  # Middleware may yet name a transport.
+        if way is None:
+            return
+        for sender in way.senders:
+            # A serializer of the user's may need stamps that middleware has yet to add.
+            if codec_of := getattr(sender.bare_serializer, "codec", None):
+                codec_of(type(envelope.message)).dump(envelope.message)
 
     def transport_names(self, envelope: Envelope) -> list[str]:
         way = self._way_of(envelope)

@@ -1,10 +1,17 @@
 """Which class a name on the wire stands for. Only classes listed here are ever built."""
 
-from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from bridge.errors import ConfigError, UnknownMessage, UnsupportedMessage
-from bridge.messages import NamedMessage, NamedModel, generic_origin, has_own_name, name_of
+from bridge.messages import (
+    NamedMessage,
+    NamedModel,
+    declares_name,
+    descendants,
+    generic_origin,
+    has_own_name,
+    name_of,
+)
 from bridge.text import printable, qualified_name, shorten
 
 
@@ -35,7 +42,7 @@ class MessageCatalog:
         """Map a class if it has a name, and each subclass that has a name of its own."""
         if base in (NamedMessage, NamedModel):
             return
-        named = [member for member in descendants(base) if "message_name" in vars(member)]
+        named = [member for member in descendants(base) if declares_name(member)]
         # A class that inherits its name is refused, unless it only groups classes that have one.
         if has_own_name(base) or (hasattr(base, "message_name") and not named):
             self.add(base)
@@ -66,14 +73,3 @@ def php_class_of(message_class: type[NamedMessage]) -> str | None:
         if "message_name" in vars(base):
             break
     return None
-
-
-def descendants(base: type[NamedMessage]) -> Iterator[type[NamedMessage]]:
-    # `slots=True` makes a second class, and the first lingers until it is collected.
-    latest = {
-        (qualified_name(child), str(getattr(child, "message_name", ""))): child
-        for child in base.__subclasses__()
-    }
-    for child in latest.values():
-        yield child
-        yield from descendants(child)

@@ -11,9 +11,10 @@ from pydantic.json_schema import JsonSchemaMode
 from pydantic_core import from_json
 
 from bridge.errors import InvalidMessage, UndecodableMessage
+from bridge.forking import cached_property
 from bridge.messages import NamedMessage, name_of
 from bridge.serializer.catalog import php_class_of
-from bridge.serializer.comparing import difference, shown, shown_with_type
+from bridge.serializer.comparing import Difference, difference, shown, shown_with_type
 from bridge.serializer.schemas import WireName
 from bridge.serializer.upgrades import Upgrade
 from bridge.text import describe, printable, shorten
@@ -35,6 +36,8 @@ _BUNDLE_FIELD = "messageName"
 
 
 class Codec(ABC):
+    _unreadable_advice = UNREADABLE_ADVICE
+
     def __init__(self, message_class: type[NamedMessage], wire_name: WireName) -> None:
         self.message_class = message_class
         self.name = name_of(message_class)
@@ -50,7 +53,7 @@ class Codec(ABC):
         try:
             is_read_as_written = self._upgrade is None and self.receiver is self
             if is_read_as_written and self._is_plain(message):
-                return self._write_readable(message)
+                return _readable(self._write_plain(message))
             return self._write_and_read_back(message)
         except (ValueError, TypeError, RecursionError) as error:
             reason = explain(error, names_types=True)
@@ -64,18 +67,17 @@ class Codec(ABC):
 
     def _upgrade_and_read(self, payload: bytes) -> NamedMessage:
         if callable(self._upgrade):
-            payload = Upgrade(self._wire_name).run(self._upgrade, payload)
-        return self._read(payload)
+            return Upgrade(self._upgrade, self.read, self._field_keys, payload).message()
+        return self.read(payload)
 
-    def _write_readable(self, message: NamedMessage) -> bytes:
-        payload = self._write(message)
-        if _may_be_unreadable(payload):
-            _require_readable(payload)
-        return payload
+    @cached_property
+    def _field_keys(self) -> set[str]:
+        names = self._field_names()
+        return {*names, *map(self._wire_name, names)}
 
     def _write_and_read_back(self, message: NamedMessage) -> bytes:
         try:
-            payload = self._write_readable(message)
+            payload = _readable(self._write(message))
             received = self._read_back(payload)
         except Exception:
             self._as_declared(message)  # If a field has the wrong type, that is the better reason.
@@ -84,7 +86,7 @@ class Codec(ABC):
             return payload
         if found := difference(self._as_declared(message), received):
             place = f"{_path(found.path)}: " if found.path else ""
-            raise ValueError(printable(f"{place}{found.change()}. {found.advice()}."))
+            raise ValueError(printable(f"{place}{found.change()}. {self._advice(found)}."))
         # It holds a stand-in, such as 0 for a Decimal. Other services expect the declared type.
         return self._write(received) if self.receiver is self else payload
 
@@ -93,7 +95,7 @@ class Codec(ABC):
             return self.receiver._upgrade_and_read(payload)
         except Exception as error:
             raise ValueError(
-                f"its own class could not read it: {explain(error)}. {UNREADABLE_ADVICE}."
+                f"its own class could not read it: {explain(error)}. {self._unreadable_advice}."
             ) from error
 
     def _report_unknown(self, fields: Iterable[str]) -> bool:
@@ -118,10 +120,21 @@ class Codec(ABC):
         """What it should arrive as. Raises `ValidationError` for a field of the wrong type."""
 
     @abstractmethod
-    def _write(self, message: NamedMessage) -> bytes: ...
+    def _advice(self, found: Difference) -> str:
+        """How to change the class so that the value arrives."""
 
     @abstractmethod
-    def _read(self, payload: bytes) -> NamedMessage: ...
+    def _field_names(self) -> list[str]: ...
+
+    @abstractmethod
+    def _write(self, message: NamedMessage) -> bytes: ...
+
+    def _write_plain(self, message: NamedMessage) -> bytes:
+        return self._write(message)
+
+    @abstractmethod
+    def read(self, payload: bytes) -> NamedMessage:
+        """Builds the message from a payload of today's shape, without its `upgrade`."""
 
 
 def explain(error: Exception, *, names_types: bool = False) -> str:
@@ -141,6 +154,12 @@ def explain(error: Exception, *, names_types: bool = False) -> str:
 
 def _path(steps: Iterable[Any]) -> str:
     return ".".join(map(str, steps))
+
+
+def _readable(payload: bytes) -> bytes:
+    if _may_be_unreadable(payload):
+        _require_readable(payload)
+    return payload
 
 
 def _may_be_unreadable(payload: bytes) -> bool:

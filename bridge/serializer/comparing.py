@@ -54,10 +54,7 @@ class Difference(NamedTuple):
         if field_names(sent) and field_names(received):
             return TAG_ADVICE
         if field_names(sent):
-            return (
-                f"Annotate it {type(sent).__name__}, or in a marshmallow schema build it with "
-                "post_load"
-            )
+            return f"Annotate it {type(sent).__name__}"
         return (
             "JSON does not tell them apart, so annotate it with the one type that it holds, or "
             "convert the value. For several types, use a union of classes with a Literal tag"

@@ -23,6 +23,8 @@ from bridge.serializer.nodes import (
     choices_of,
     definitions_of,
     fields_under,
+    is_untyped,
+    label_of,
     resolved,
     validator_of,
     without_ref,
@@ -56,6 +58,8 @@ class _Builder:
         if kind in _SCALARS:
             # In a union, a value of another type is no stand-in: it may be of another choice.
             return _scalar(node, takes_stand_ins=not in_union)
+        if is_untyped(node) and not in_union:
+            return core_schema.no_info_plain_validator_function(_in_types_of_json)
         if kind in ("none", "bytes"):
             return node
         if kind in CLASSES:
@@ -85,9 +89,7 @@ class _Builder:
 
     def _build_choice(self, choice: Node) -> tuple[Any, str]:
         """The choice with its label, which errors show."""
-        target = resolved(choice, self.definitions)
-        label = target["cls"].__name__ if "cls" in target else target["type"]
-        return self.build(choice, in_union=True), label
+        return self.build(choice, in_union=True), label_of(resolved(choice, self.definitions))
 
     def _build_validated(self, node: Node) -> Any:
         """A validator of a field may return any type, and one of a class returns that class."""
@@ -142,6 +144,21 @@ def _replace_stand_in(reader: SchemaValidator, value: Any) -> Any:
     return value
 
 
+def _in_types_of_json(value: Any) -> Any:
+    """An untyped value, with each instance of a subclass of JSON's types as the type itself."""
+    if isinstance(value, dict):
+        return {_in_types_of_json(key): _in_types_of_json(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_in_types_of_json(item) for item in value]
+    if isinstance(value, str):
+        return str.__str__(value)  # A subclass may print as something else.
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return int(value)
+    return value
+
+
 def _copy_with_checked_fields(declared: type, value: Any, check: Callable[[Any], Any]) -> Any:
     actual = type(value)
     if not is_same_class(actual, declared):
@@ -149,6 +166,8 @@ def _copy_with_checked_fields(declared: type, value: Any, check: Callable[[Any],
     checked = copy(value)
     for name, field in check(fields_in(value)).items():
         object.__setattr__(checked, name, field)  # The class may be frozen.
+    if extras := getattr(value, "__pydantic_extra__", None):
+        object.__setattr__(checked, "__pydantic_extra__", _in_types_of_json(extras))
     return checked
 
 

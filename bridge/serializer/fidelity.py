@@ -3,16 +3,17 @@
 It tries sample values, so each problem comes with a value that dispatch would refuse.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from pydantic_core import to_json
 
-from bridge.errors import BridgeError, InvalidMessage, UnsupportedMessage
+from bridge.errors import InvalidMessage, UnsupportedMessage
 from bridge.serializer.catalog import MessageCatalog
+from bridge.serializer.class_schema import core_schema_of
 from bridge.serializer.codec import UNREADABLE_ADVICE, Codec
-from bridge.serializer.comparing import difference, field_names, shown
+from bridge.serializer.comparing import difference, field_names, fields_in, shown
 from bridge.serializer.formats import SymfonySerializer
 from bridge.serializer.nodes import (
     ANY,
@@ -51,14 +52,43 @@ def problems_of(message_class: type) -> list[str]:
 
 def _first_refusal(codec: Codec) -> str | None:
     """Finds the hooks that change a value again, and the fields that are not sent."""
-    for sample in samples_of(codec.json_schema("validation"))[:_MAX_SAMPLES]:
+    samples = samples_of(codec.json_schema("validation"))[:_MAX_SAMPLES]
+    payloads = [to_json(sample) for sample in samples]
+    # If no payload of today's shape gets through the upgrade, dispatch will say why.
+    messages = _accepted(codec.load, payloads) or _accepted(codec.read, payloads)
+    if not isinstance(codec, PydanticCodec):
+        messages += _as_annotated(codec.message_class, messages)
+    for message in messages:
         try:
-            codec.dump(codec.load(to_json(sample)))
+            codec.dump(message)
         except InvalidMessage as error:
             return str(error.__cause__)
-        except BridgeError:
-            continue  # The class does not accept this sample.
     return None
+
+
+def _as_annotated(message_class: type, loaded: list[Any]) -> list[Any]:
+    """What a marshmallow schema loaded, in the types that the class's annotations ask for."""
+    try:
+        validator = validator_of(core_schema_of(message_class))
+    except UnsupportedMessage:
+        return []
+    variants = [fields_in(message) for message in loaded]
+    if variants:
+        variants += _with_one_none(variants[0])
+    return _accepted(validator.validate_python, variants)
+
+
+def _with_one_none(value: Any) -> Iterator[Any]:
+    """Copies of a value, each with None in another place."""
+    if field_names(value):
+        value = fields_in(value)
+    if isinstance(value, dict):
+        for name, member in value.items():
+            for variant in [None, *_with_one_none(member)]:
+                yield value | {name: variant}
+    elif isinstance(value, list) and value:
+        for variant in [None, *_with_one_none(value[0])]:
+            yield [variant, *value[1:]]
 
 
 def _fields_without_schema(message_class: Any) -> Iterator[str]:
@@ -113,6 +143,8 @@ class _FieldTrials:
                 if node["schema_ref"] not in seen:
                     seen.add(node["schema_ref"])
                     pending.append(resolved(node, self._definitions))
+            elif _is_converted_literal(node):
+                yield node
             elif node["type"] not in OBJECTS:
                 yield node
                 pending += _children_of(node)
@@ -120,6 +152,8 @@ class _FieldTrials:
     def _doubtful_values(self, node: Node) -> list[Any]:
         if node["type"] == "enum":
             return list(node["members"])
+        if _is_converted_literal(node):
+            return list(node["schema"]["expected"])
         if node["type"] == "literal":
             return list(node["expected"])
         if node["type"] == "union":
@@ -160,12 +194,20 @@ class _FieldTrials:
 
 def _readable(schema: Node, texts: Iterable[bytes]) -> list[Any]:
     """The values of those texts that the schema accepts."""
-    validator = validator_of(schema)
+    return _accepted(validator_of(schema).validate_json, texts)
+
+
+def _accepted(build: Callable[[Any], Any], samples: Iterable[Any]) -> list[Any]:
     values = []
-    for text in texts:
+    for sample in samples:
         with suppress(Exception):  # Validators are users' code, and raise anything.
-            values.append(validator.validate_json(text))
+            values.append(build(sample))
     return values
+
+
+def _is_converted_literal(node: Node) -> bool:
+    """A `Literal` of enum members can be read only with the function before it."""
+    return bool(node["type"] == "function-before" and node["schema"]["type"] == "literal")
 
 
 def _children_of(node: Node) -> list[Node]:

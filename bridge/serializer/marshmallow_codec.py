@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from decimal import Decimal
 from itertools import zip_longest
 from typing import Any
 
@@ -14,8 +13,15 @@ from bridge.errors import UnsupportedMessage
 from bridge.messages import NamedMessage
 from bridge.serializer.class_schema import core_schema_of
 from bridge.serializer.codec import Codec
+from bridge.serializer.comparing import Difference, field_names, is_same_class
 from bridge.serializer.declared import as_declared
-from bridge.serializer.numbers import as_int_if_whole, parse_fields, with_all_digits
+from bridge.serializer.numbers import (
+    as_int_if_whole,
+    parse_fields,
+    unmarked,
+    with_all_digits,
+    with_long_decimals_marked,
+)
 from bridge.serializer.reading import list_without_gaps
 from bridge.serializer.schemas import WireName, getter_name
 
@@ -39,6 +45,11 @@ _JSON_TYPES: dict[type, dict[str, str]] = {
 
 
 class MarshmallowCodec(Codec):
+    _unreadable_advice = (
+        "Its marshmallow_schema and its upgrade must accept what the schema dumps, and a field "
+        "that may be None needs allow_none=True"
+    )
+
     def __init__(self, message_class: type[NamedMessage], wire_name: WireName) -> None:
         super().__init__(message_class, wire_name)
         schema = message_class.marshmallow_schema
@@ -87,14 +98,28 @@ class MarshmallowCodec(Codec):
     def _as_declared(self, message: NamedMessage) -> Any:
         return self._checker(message) if self._checker else message
 
+    def _advice(self, found: Difference) -> str:
+        kind = type(found.sent)
+        if is_same_class(kind, type(found.received)) or found.received is None:
+            return f"Its marshmallow_schema must dump and load all of it. {found.advice()}"
+        if field_names(kind):
+            return f"Give its nested schema a post_load that builds the {kind.__name__}"
+        return (
+            f"In its marshmallow_schema, give it a field that loads a {kind.__name__}, as "
+            "fields.Enum and fields.Tuple do for theirs, or convert it in post_load"
+        )
+
+    def _field_names(self) -> list[str]:
+        return [field.data_key or name for name, field in self._schema.fields.items()]
+
     def _write(self, message: NamedMessage) -> bytes:
         try:
             dumped = self._schema.dump(message)
         except (AttributeError, ArithmeticError, ValidationError) as error:
             raise ValueError(f"its schema cannot dump it: {error}") from error
-        return to_json(self._to_wire(self._schema, dumped), ensure_ascii=True)
+        return unmarked(to_json(self._to_wire(self._schema, dumped), ensure_ascii=True))
 
-    def _read(self, payload: bytes) -> Any:
+    def read(self, payload: bytes) -> Any:
         data = parse_fields(payload)
         if not isinstance(data, dict):
             raise ValueError("the payload is not a JSON object")
@@ -150,7 +175,9 @@ def _inside(field: fields.Field[Any] | None, value: Any, rename: Rename, convert
 
 
 def _as_dumped(field: Any, value: Any) -> Any:
-    return value
+    has_untyped_values = isinstance(field, fields.Mapping) and field.value_field is None
+    is_untyped = field is None or isinstance(field, fields.Raw) or has_untyped_values
+    return with_long_decimals_marked(value) if is_untyped else value
 
 
 def _as_received(field: Any, value: Any) -> Any:
@@ -160,14 +187,19 @@ def _as_received(field: Any, value: Any) -> Any:
     if isinstance(field, fields.Nested | fields.Mapping):
         return {} if value == [] else value
     if isinstance(field, fields.Integer):
-        number = as_int_if_whole(value)
-        if isinstance(number, float | Decimal) and number != int(number):
-            # marshmallow would cut the fraction off.
-            raise ValueError(f"{field.name}: Input should be a whole number, not {value!r}")
-        return number
+        return _whole_number(field, value)
     if isinstance(field, fields.Number | fields.Tuple):
         return value
     return with_all_digits(value)
+
+
+def _whole_number(field: Any, value: Any) -> Any:
+    """marshmallow would cut a fraction off."""
+    with suppress(ValueError):
+        number = as_int_if_whole(value)
+        if not isinstance(number, float) or number.is_integer():
+            return number
+    raise ValueError(f"{field.name}: Input should be a whole number, not {value!r}")
 
 
 def _is_list(field: Any) -> bool:

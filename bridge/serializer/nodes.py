@@ -86,6 +86,33 @@ def choices_of(union: Node) -> list[Node]:
     return [choice[0] if isinstance(choice, tuple) else choice for choice in union["choices"]]
 
 
+def label_of(choice: Node) -> str:
+    """What errors call a choice of a union."""
+    while choice["type"].startswith("function-") and "schema" in choice:
+        choice = choice["schema"]
+    if choice["type"] == "definition-ref":
+        # A reference reads "module.Class:id".
+        return str(choice["schema_ref"].partition(":")[0].rpartition(".")[2])
+    return str(choice["cls"].__name__ if "cls" in choice else choice["type"])
+
+
+def allows_extra_fields(node: Node) -> bool:
+    return bool(node.get("config", {}).get("extra_fields_behavior") == "allow")
+
+
+def is_untyped(node: Node) -> bool:
+    """Whether it is `Any`, or pydantic's `JsonValue`."""
+    return bool(node.get("json_schema", node)["type"] == "any")
+
+
+def with_extras(node: Node, extras: Any) -> Node:
+    """Gives a schema to the extra fields of an object that allows any."""
+    holder = node["schema"] if node["type"] == "model" else node
+    if allows_extra_fields(node) and holder["type"] in ("model-fields", "typed-dict"):
+        holder.setdefault("extras_schema", extras)
+    return node
+
+
 def fields_of(node: Node) -> list[tuple[str, Node]]:
     """The names and nodes of the fields that this very node lists."""
     if node["type"] == "dataclass-args":

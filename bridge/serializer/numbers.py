@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import secrets
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Self
 
@@ -12,7 +14,10 @@ from pydantic_core import from_json, to_json
 # which makes the search fast. A match inside a string costs only time.
 _END = rb"\s*[,\]}]"
 _LONG_OR_SCALED = rb"(?<=\d{9}\.)\d+|\d{8,}|\d+[eE][-+]?\d+"
-_ROUNDED_AS_INT = re.compile(rb"\.(?:(?<=\d{16}\.)\d+|\d+[eE][-+]?\d+)" + _END)
+# The more digits stand before the point, the larger is the fraction that a float rounds away.
+_NEARLY_WHOLE = rb"0{8}|9{8}|(?<=\d{8}\.)(?:0000|9999|(?<=\d{12}\.)[09]|(?<=\d{16}\.)\d)"
+_ROUNDED_AS_INT = re.compile(rb"\.(?:(?:%b)\d*|\d+[eE][-+]?\d+)%b" % (_NEARLY_WHOLE, _END))
+_NEGATIVE_EXPONENT = re.compile(rb"-(?<=\d[eE]-)\d+" + _END)
 _ROUNDED_AS_ANY = re.compile(rb"\.(?:%b)%b" % (_LONG_OR_SCALED, _END))
 _ROUNDED_AS_DECIMAL = re.compile(rb"\.(?:%b|\d*0)%b" % (_LONG_OR_SCALED, _END))
 
@@ -20,6 +25,11 @@ _ROUNDED_AS_DECIMAL = re.compile(rb"\.(?:%b|\d*0)%b" % (_LONG_OR_SCALED, _END))
 # and signs become zeros first.
 _ONE_SPELLING = bytes.maketrans(b"123456789E-+", b"000000000e00")
 _EXPONENT = re.compile(rb"0e0+" + _END)
+
+# Pydantic writes no number but an int or a float. Any other goes through it as a marked string,
+# whose quotes are escaped if it lies in a `Json` field.
+_MARK = secrets.token_hex(16)
+_MARKED = re.compile(rb'\\*"%b([-+.\deE]+)\\*"' % _MARK.encode())
 
 
 class WrittenNumber(float):
@@ -44,7 +54,7 @@ class WrittenNumber(float):
 
 
 def may_be_rounded_as_int(payload: bytes) -> re.Match[bytes] | None:
-    return _ROUNDED_AS_INT.search(payload)
+    return _ROUNDED_AS_INT.search(payload) or _NEGATIVE_EXPONENT.search(payload)
 
 
 def may_be_rounded_as_any(payload: bytes) -> re.Match[bytes] | None:
@@ -60,8 +70,27 @@ def parse_fields(payload: bytes) -> Any:
     """The payload as plain data, with a `WrittenNumber` wherever a float would differ."""
     fields = from_json(payload)
     if may_be_rounded_as_decimal(payload) or b"NaN" in payload or b"Infinity" in payload:
-        fields = json.loads(payload, parse_float=_read_number, parse_constant=_refuse_constant)
+        fields = parse_exactly(payload)
     return {} if fields == [] else fields
+
+
+def parse_exactly(text: bytes | str) -> Any:
+    return json.loads(text, parse_float=_read_number, parse_constant=_refuse_constant)
+
+
+def write_json(value: Any) -> bytes:
+    """Plain data as JSON, with each `WrittenNumber` as it was written."""
+    return unmarked(to_json(_marked(value, _text_if_written), ensure_ascii=True))
+
+
+def with_long_decimals_marked(value: Any) -> Any:
+    """An untyped value, ready to be written so that `with_all_digits` gives it back."""
+    return _marked(value, _text_if_long)
+
+
+def unmarked(payload: bytes) -> bytes:
+    """Turns the marked strings into numbers."""
+    return _MARKED.sub(rb"\1", payload) if _MARK.encode() in payload else payload
 
 
 def with_all_digits(value: Any) -> Any:
@@ -82,12 +111,35 @@ def as_decimal_if_long(value: Any) -> Any:
 
 
 def as_int_if_whole(value: Any) -> Any:
-    """An int for a number such as 9007199254740993.0, and a Decimal for a long fraction."""
+    """An int for a number such as 9007199254740993.0. A fraction is refused, however small."""
     # The int of 1e999999999 would fill the memory.
     if not isinstance(value, WrittenNumber) or not math.isfinite(value):
         return value
     exact = Decimal(value.text)
-    return int(exact) if exact == exact.to_integral_value() else exact
+    if exact != exact.to_integral_value():
+        raise ValueError("Input should be a whole number")
+    return int(exact)
+
+
+def _marked(value: Any, text_of: Callable[[Any], str | None]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_marked(item, text_of) for item in value]
+    if isinstance(value, dict):
+        return {key: _marked(item, text_of) for key, item in value.items()}
+    text = text_of(value)
+    return _MARK + text if text else value
+
+
+def _text_if_written(value: Any) -> str | None:
+    return value.text if isinstance(value, WrittenNumber) else None
+
+
+def _text_if_long(value: Any) -> str | None:
+    if not isinstance(value, Decimal) or not value.is_finite():
+        return None
+    # Without a point or an exponent, it would be read as an int.
+    text = f"{value}E0" if value.as_tuple().exponent == 0 else str(value)
+    return None if WrittenNumber(text).fits_a_float() else text
 
 
 def _read_number(text: str) -> float:

@@ -19,13 +19,16 @@ from bridge.serializer.nodes import (
     OBJECTS,
     Node,
     Rewrite,
+    allows_extra_fields,
     before,
     choices_of,
     fields_of,
     fields_under,
+    label_of,
     nodes_in,
     rewritten,
     validator_of,
+    with_extras,
 )
 from bridge.serializer.schemas import WireName, as_paths, flags_by_getter_name, for_wire
 
@@ -98,15 +101,13 @@ def list_without_gaps(value: Any) -> Any:
 def _rounding_test(nodes: list[Node]) -> Callable[[bytes], object]:
     """The cheapest search that finds each number which these fields would round."""
     kinds = {node["type"] for node in nodes}
+    if "json" in kinds:
+        return bool  # Its numbers stand inside a string, so every payload may have some.
     if kinds & {"decimal", "function-plain"}:
         return numbers.may_be_rounded_as_decimal
-    if "any" in kinds or any(map(_allows_extra_fields, nodes)):
+    if "any" in kinds or any(map(allows_extra_fields, nodes)):
         return numbers.may_be_rounded_as_any
     return numbers.may_be_rounded_as_int
-
-
-def _allows_extra_fields(node: Node) -> bool:
-    return bool(node.get("config", {}).get("extra_fields_behavior") == "allow")
 
 
 def _fast_schema(schema: Node) -> Any:
@@ -131,6 +132,9 @@ def _tolerant_node(node: Node) -> Any:
         return before(numbers.with_all_digits, node)
     if kind == "int":
         return before(numbers.as_int_if_whole, node)
+    if kind == "json":
+        inner = node.get("schema") or before(numbers.with_all_digits, ANY)
+        return before(_parse_embedded, {**inner, "ref": node.get("ref")})
     if kind == "union":
         return _tolerant_union(node)
     if kind in COLLECTIONS or "variadic_item_index" in node:
@@ -144,9 +148,7 @@ def _tolerant_node(node: Node) -> Any:
 
 
 def _tolerant_object(node: Node) -> Any:
-    holder = node["schema"] if node["type"] == "model" else node
-    if _allows_extra_fields(node) and holder["type"] in ("model-fields", "typed-dict"):
-        holder.setdefault("extras_schema", before(numbers.with_all_digits, ANY))
+    node = with_extras(node, before(numbers.with_all_digits, ANY))
     if node["type"] in CLASSES and (flags := flags_by_getter_name(fields_under(node))):
         node = before(partial(_with_flags_renamed, flags), node)
     return before(_empty_list_as_map, node)
@@ -160,9 +162,8 @@ def _tolerant_union(node: Node) -> Any:
     unconverted = {"dict", "tuple", *COLLECTIONS} if has_arrays_and_maps else set()
     if kinds & {"float", "decimal"}:
         unconverted.add("int")
-    node["choices"] = [
-        _bare(choice) if _bare(choice)["type"] in unconverted else choice for choice in choices
-    ]
+    choices = [_bare(one) if _bare(one)["type"] in unconverted else one for one in choices]
+    node["choices"] = [(choice, label_of(choice)) for choice in choices]
     return before(numbers.as_decimal_if_long, node) if "decimal" in kinds else node
 
 
@@ -175,6 +176,12 @@ def _bare(node: Node) -> Node:
 
 def _parse(text: str) -> Any:
     return numbers.parse_fields(text.encode())
+
+
+def _parse_embedded(text: Any) -> Any:
+    if not isinstance(text, str):
+        raise ValueError("Input should be a string of JSON")
+    return numbers.parse_exactly(text)
 
 
 def _with_flags_renamed(flags: dict[str, tuple[str, Node]], value: Any) -> Any:

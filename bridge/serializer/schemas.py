@@ -5,7 +5,8 @@ Rewriting the schema reaches every level, and leaves the user's classes as they 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -16,8 +17,10 @@ from bridge.serializer.nodes import (
     OBJECTS,
     Node,
     before,
+    definitions_of,
     fields_of,
     fields_under,
+    resolved,
     rewritten,
     without_default,
 )
@@ -51,12 +54,20 @@ def camel_case(name: str) -> str:
 
 def for_wire(schema: Node, wire_name: WireName, *, extra: str) -> Any:
     """The schema that reads and writes JSON. `extra` says what to do with unknown fields."""
+    definitions = definitions_of(schema)
 
     def rewrite(node: Node) -> Any:
         kind = node["type"]
         if kind == "is-instance" and hasattr(node["cls"], "get_secret_value"):
             raise TypeError(f"a {node['cls'].__name__} would be sent as asterisks. Use str")
         _name_fields(fields_of(node), wire_name)
+        if kind == "literal" and (members := _plain_members(node["expected"])):
+            return before(partial(_looked_up, members), node)
+        if "keys_schema" in node and (keys := _int_keys(node["keys_schema"], definitions)):
+            node["keys_schema"] = before(partial(_looked_up, keys), node["keys_schema"])
+        if kind == "tagged-union":
+            for value, member in _plain_members(node["choices"]).items():
+                node["choices"].setdefault(value, node["choices"][member])
         if kind == "tagged-union" and not callable(node["discriminator"]):
             paths = as_paths(node["discriminator"])
             node["discriminator"] = [*paths, [wire_name(paths[0][0])]]
@@ -66,6 +77,8 @@ def for_wire(schema: Node, wire_name: WireName, *, extra: str) -> Any:
             return before(partial(_renamed, declared), node)
         if kind in OBJECTS:
             config = BYTES_AS_BASE64 | node.get("config", {}) | _WIRE_CONFIG
+            if "val_json_bytes" not in node.get("config", {}):
+                config["val_json_bytes"] = config["ser_json_bytes"]
             node["config"] = {"extra_fields_behavior": extra, **config}
             if "extra_fields_behavior" not in config:
                 node.pop("extra_behavior", None)
@@ -120,6 +133,29 @@ def _name_fields(fields: list[tuple[str, Node]], wire_name: WireName) -> None:
         if field["schema"]["type"] == "default" and field.get("init") is False:
             # Or a generated id would be generated anew on the other side.
             field["init"] = True
+
+
+def _plain_members(values: Iterable[Any]) -> dict[Any, Enum]:
+    """The enum members that do not equal their values, which pydantic's `Literal` cannot read."""
+    members = [one for one in values if isinstance(one, Enum) and one != one.value]
+    return {member.value: member for member in members if type(member.value) in (str, int)}
+
+
+def _int_keys(node: Node, definitions: dict[str, Node]) -> dict[str, Any]:
+    """The integers among the values of an enum or a `Literal`, by their spelling as a key."""
+    node = resolved(node, definitions)
+    if node["type"] == "function-before":
+        node = node["schema"]
+    keys = {}
+    for allowed in node.get("members") or node.get("expected", ()):
+        value = allowed.value if isinstance(allowed, Enum) else allowed
+        if type(value) is int:
+            keys[str(value)] = allowed
+    return keys
+
+
+def _looked_up(meanings: dict[Any, Any], value: Any) -> Any:
+    return meanings.get(value, value) if type(value) in (str, int) else value
 
 
 def _renamed(names: dict[str, str], value: Any) -> Any:

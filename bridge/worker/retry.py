@@ -4,12 +4,12 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Protocol
 
 from bridge.envelope import Envelope
 from bridge.errors import Postponed, RecoverableError, UnrecoverableError
 from bridge.stamps import MAX_DELAY_MS, RedeliveryStamp
+from bridge.text import MILLISECOND, AnyDuration, duration_in
 
 #: Where even a `RecoverableError` ends.
 MAX_RECOVERABLE_RETRIES = 100
@@ -23,8 +23,8 @@ class RetryStrategy(Protocol):
 
     def is_retryable(self, envelope: Envelope, error: BaseException) -> bool: ...
 
-    def get_waiting_time(self, envelope: Envelope, error: BaseException) -> float | timedelta:
-        """Milliseconds, or a timedelta."""
+    def get_waiting_time(self, envelope: Envelope, error: BaseException) -> AnyDuration:
+        """Milliseconds, a timedelta, or text such as "90s"."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,4 @@ def next_delay(
         return None
     asked = [error.retry_after * 1000 for error in recoverable if error.retry_after is not None]
     wait = max(asked) if asked else strategy.get_waiting_time(envelope, hopeful[0])
-    if isinstance(wait, timedelta):
-        wait /= timedelta(milliseconds=1)
-    return math.ceil(min(max(wait, 0), MAX_DELAY_MS))
+    return math.ceil(min(max(duration_in(MILLISECOND, wait), 0), MAX_DELAY_MS))

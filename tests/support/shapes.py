@@ -78,6 +78,14 @@ _ORDINARY = [
     _members(IntEnum("Rank", {"FIRST": 1})),
     _members(Flag("Rights", ["READ", "WRITE"])),
 ]
+_ORDINARY_VALUES = st.one_of(shape.values for shape in _ORDINARY)
+
+
+def _is_no_stand_in(value):
+    """Under `Any`, these members are meant to arrive as their equal values."""
+    return not isinstance(value, IntEnum | StrEnum)
+
+
 _ODD = [
     _members(Enum("Paper", {"A4": (210, 297)})),
     _members(Enum("Rate", {"FULL": Decimal("0.19")})),
@@ -87,7 +95,7 @@ _ODD = [
     Shape(Annotated[str, AfterValidator(str.upper)], _TEXT),
     Shape(datetime, st.just(datetime(1900, 1, 1, tzinfo=ZoneInfo("Europe/Amsterdam")))),
     Shape(float, st.floats()),
-    Shape(Any, st.one_of(shape.values for shape in _ORDINARY), is_hashable=False),
+    Shape(Any, _ORDINARY_VALUES.filter(_is_no_stand_in), is_hashable=False),
     Shape(list, st.lists(st.tuples(_JSON), max_size=1), is_hashable=False),
     Shape(dict, st.dictionaries(st.none() | st.integers() | _TEXT, _JSON, max_size=2), False),
 ]
