@@ -209,7 +209,7 @@ def test_the_reason_for_a_union_names_its_choices():
 @pytest.mark.parametrize(
     ("body", "headers", "encoding"),
     [
-        (gzip.compress(b"{}"), {}, "gzip"),
+        (gzip.compress(b"{}", mtime=0), {}, "gzip"),
         (b"\x0b\x02\x80", {"X-Amqp-Content-Encoding": "br"}, "br"),
     ],
 )

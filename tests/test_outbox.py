@@ -277,11 +277,12 @@ class Paid(Booked):
         return self.number
 
 
-def test_a_message_without_an_id_needs_an_idempotency_key(shop):
+@pytest.mark.parametrize("no_id", [{}, {"X-Bridge-Id": ""}])
+def test_a_message_without_an_id_needs_an_idempotency_key(shop, no_id):
     messenger = shop.open(book, work={"inbox": True})
     body = b'{"number":1,"table":"%s"}' % shop.table.encode()
     names = ("ledger.paid", "ledger.paid", "ledger.booked")
-    messenger.transport("work").send([Packet(body, {"type": name}) for name in names])
+    messenger.transport("work").send([Packet(body, {"type": name} | no_id) for name in names])
 
     messenger.consume("work", until_empty=True)
 

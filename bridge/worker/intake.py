@@ -99,7 +99,8 @@ class Intake:
 
 def _stamps_in(headers: names.Headers) -> list[object]:
     stamps: list[object] = []
-    if names.MESSAGE_ID in headers:
+    # An empty id would make the inbox take different messages for one.
+    if headers.get(names.MESSAGE_ID) not in (None, ""):
         stamps.append(MessageIdStamp(str(headers[names.MESSAGE_ID])))
     if correlation := read_correlation(headers):
         stamps.append(correlation)
