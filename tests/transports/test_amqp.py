@@ -212,7 +212,9 @@ class TestRabbitMq:
         headers = {"type": "probe.sent", "CC": [rig.name("other")], "big": "x" * 120_000}
         body = b'{"number":1,"failures":9}'
         message = amqp.Message(body, application_headers=headers, correlation_id="c", app_id="a")
-        channel.basic_publish(message, routing_key=rig.name("work"))
+        channel.exchange_declare(rig.name("in"), "fanout")
+        channel.queue_bind(rig.name("work"), rig.name("in"))
+        channel.basic_publish(message, rig.name("in"))
         wait_until(lambda: messenger.transport("work").count(rig.name("work")).ready)
 
         messenger.consume("work", limit=4)

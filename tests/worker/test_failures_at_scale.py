@@ -72,6 +72,8 @@ import signal
 from bridge.cli import main
 from bridge.worker.failures import Failures
 
+# A test run in the background ignores Ctrl-C, and passes that on.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 replay = Failures._replay
 Failures._replay = lambda *given: [replay(*given), signal.raise_signal({int(number)})][0]
 main(["-c", {str(rig.config)!r}, "failed:retry", "--all"])
