@@ -13,6 +13,10 @@ from chaos.proxy import Proxy
 from chaos.stage import PATIENCE
 from tests.support import servers
 
+# A queue that was still starting misses a delayed message. RabbitMQ hands it on again after three
+# minutes, and looks for such messages as seldom.
+_RABBITMQS_RETRY_SECONDS = 400
+
 
 class Setting(NamedTuple):
     dsn: str
@@ -22,6 +26,8 @@ class Setting(NamedTuple):
     last_faults: tuple = ()
     #: Kills the broker and starts it again. Without one, the first send is met by killing the rest.
     kill_the_broker: Callable | None = None
+    #: This long without progress ends the search for what is missing.
+    quiet_seconds: float = 60
 
 
 def _outlast_patience():
@@ -56,7 +62,8 @@ def rabbitmq(stage, kind):
         _outlast_patience()
         server.control("set_vm_memory_high_watermark", "0.6")
 
-    return behind_a_proxy(stage, server, raise_a_memory_alarm)
+    setting = behind_a_proxy(stage, server, raise_a_memory_alarm)
+    return setting._replace(quiet_seconds=_RABBITMQS_RETRY_SECONDS)
 
 
 def rabbitmq_cluster(stage):
@@ -78,7 +85,13 @@ def rabbitmq_cluster(stage):
     hosts = ",".join(f"127.0.0.1:{node.port}" for node in nodes)
     quorum = {"arguments": {"x-queue-type": "quorum"}}
     dsn = f"amqp://guest:guest@{hosts}"
-    return Setting(dsn, [kill_the_leader], quorum, kill_the_broker=kill_the_first_node)
+    return Setting(
+        dsn,
+        [kill_the_leader],
+        quorum,
+        kill_the_broker=kill_the_first_node,
+        quiet_seconds=_RABBITMQS_RETRY_SECONDS,
+    )
 
 
 def redis_sentinel(stage):

@@ -30,7 +30,7 @@ class Result(NamedTuple):
     lost: int
 
 
-def run(name, count, *, seed=1, rounds=2, acks_first=False, quiet_seconds=60, keep_in=None):
+def run(name, count, *, seed=1, rounds=2, acks_first=False, quiet_seconds=None, keep_in=None):
     """`quiet_seconds` without progress end the search for what is missing."""
     choices = random.Random(f"{name} {seed}")
     # In the control run the handler is slow, so that a kill is sure to find a message in hand.
@@ -42,7 +42,7 @@ def run(name, count, *, seed=1, rounds=2, acks_first=False, quiet_seconds=60, ke
         setting = SCENARIOS[name](stage)
         messenger = Messenger.from_yaml(stage.configure(setting.dsn, setting.queue_options))
         stage.enter_context(messenger)
-        accounts = Accounts(stage, messenger, quiet_seconds)
+        accounts = Accounts(stage, messenger, quiet_seconds or setting.quiet_seconds)
         deleting = partial(_delete, stage, messenger.transport("work"))
         faults = [
             stage.kill_a_worker,

@@ -6,7 +6,7 @@ from chaos import trial
 from tests.support.servers import NotInstalled
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("scenario", ["sqlite", "redis", "rabbitmq"])
 def test_no_confirmed_message_is_lost(scenario):
     try:
