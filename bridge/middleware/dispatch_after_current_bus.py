@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 
@@ -21,6 +22,8 @@ class Deferred(list[tuple[Envelope, CallNext]]):
 
 
 deferred: ContextVar[Deferred | None] = ContextVar("deferred", default=None)
+# Only the parent dispatches its list, so what a forked child added to it would be lost.
+os.register_at_fork(after_in_child=lambda: deferred.set(None))
 
 #: Stands in `deferred` while a handler runs on a bus that lacks this middleware.
 NOBODY_WAITS = Deferred()

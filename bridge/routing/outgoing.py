@@ -1,5 +1,6 @@
 """Packets that are held back, to leave together: in a chunk, or with a transaction."""
 
+import os
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from functools import partial
@@ -12,6 +13,17 @@ from bridge.transports.base import Packet
 
 Result = TypeVar("Result")
 
+#: Stands for this process. To ask for its id would cost each send a system call.
+_process = object()
+
+
+def _become_another_process() -> None:
+    global _process
+    _process = object()
+
+
+os.register_at_fork(after_in_child=_become_another_process)
+
 
 class Outgoing:
     """As a stamp, this makes the send middleware leave its packets here."""
@@ -19,8 +31,16 @@ class Outgoing:
     def __init__(self) -> None:
         self.packets: dict[Sender, list[Packet]] = {}
         self.size = 0
-        #: False once nobody will flush it: a deferred message or a handler's task may come late.
-        self.is_open = True
+        self._open_in: object = _process
+
+    @property
+    def is_open(self) -> bool:
+        """False where nobody will flush it: for a task that comes late, or in a forked child."""
+        return self._open_in is _process
+
+    @is_open.setter
+    def is_open(self, is_open: bool) -> None:
+        self._open_in = _process if is_open else None
 
     def add(self, packed: Iterable[tuple[Sender, Packet]]) -> None:
         for sender, packet in packed:

@@ -122,6 +122,30 @@ def test_what_django_rolls_back_is_not_sent(django_shop, has_outbox):
     assert confirmed(run(django_shop, *MANAGE, "messenger", *CONSUME)) == [2, 3, 5]
 
 
+FORK_IN_ATOMIC = """
+import os
+from django.db import transaction
+from bridge.contrib.django import get_messenger
+from django_shop.messages import OrderPlaced
+
+with transaction.atomic():
+    if not os.fork():
+        get_messenger().dispatch(OrderPlaced(1))
+        os._exit(0)
+    os.wait()
+"""
+
+
+@on("postgresql")
+def test_a_child_forked_in_an_atomic_block_does_not_wait_for_its_parents_commit(django_shop):
+    config = django_shop / "messenger.yaml"
+    config.write_text(config.read_text().replace(", outbox: outbox", ""))
+
+    run(django_shop, *MANAGE, "shell", "-c", FORK_IN_ATOMIC)
+
+    assert confirmed(run(django_shop, *MANAGE, "messenger", *CONSUME)) == [1]
+
+
 @on("postgresql")
 def test_the_django_example_outlasts_its_database_connection(django_shop, broker):
     port = free_port()

@@ -7,9 +7,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from asgiref.sync import AsyncToSync, sync_to_async
-from django.db import connections
 
 from bridge.awaiting import is_on_loop, wait_for
+from bridge.contrib.django.atomic import atomic_connections
 from bridge.contrib.django.connections import url_of
 from bridge.envelope import Envelope
 from bridge.middleware.base import CallNext
@@ -27,7 +27,7 @@ def join_atomic_block(envelope: Envelope, call_next: CallNext) -> Envelope:
     """A message joins the transaction where it can, and otherwise leaves after the commit."""
     if envelope.all(TransactionStamp) or current_transaction():
         return call_next(envelope)
-    atomic = _in_callers_thread(_atomic_connections)
+    atomic = _in_callers_thread(atomic_connections)
     if not atomic:
         outer = _outer.get()
         is_within = outer and outer.is_open and is_on_loop()
@@ -48,15 +48,6 @@ def _in_callers_thread(function: Callable[[], Any]) -> Any:
     if is_on_loop() and getattr(AsyncToSync.executors, "current", None):
         return wait_for(sync_to_async(function)())
     return function()
-
-
-def _atomic_connections() -> list[Any]:
-    """The block in which a TestCase runs never commits, and stands for no transaction."""
-    return [
-        connection
-        for connection in connections.all(initialized_only=True)
-        if any(not getattr(it, "_from_testcase", False) for it in connection.atomic_blocks)
-    ]
 
 
 def _place(sender: Sender, packets: list[Packet], atomic: list[Any]) -> None:
