@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-from sqlalchemy import Column, Connection, MetaData, String, Table, Text, delete, select, update
+from sqlalchemy import Column, Connection, MetaData, String, Table, Text, select, update
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session
 
@@ -80,7 +80,7 @@ class Inbox:
             self.setup()
         if time.monotonic() >= self._clean_at:
             try:
-                is_finished = self._database.write(_delete_expired) < _CLEANED_AT_ONCE
+                is_finished = self._database.write(self._delete_expired) < _CLEANED_AT_ONCE
             except TransportMisconfigured:
                 self._has_table = False
                 raise
@@ -117,6 +117,14 @@ class Inbox:
     def mark_sent(self, ids: Collection[str]) -> None:
         statement = update(RECORDS).where(RECORDS.c.id.in_(ids)).values(unsent=None)
         self._database.write(lambda connection: connection.execute(statement))
+
+    def _delete_expired(self, connection: Connection) -> int:
+        expired = select(RECORDS.c.id).where(
+            RECORDS.c.expires_at < _now(), RECORDS.c.unsent.is_(None)
+        )
+        ids = connection.scalars(expired.limit(_CLEANED_AT_ONCE)).all()
+        self._database.delete_ids(connection, RECORDS, ids)
+        return len(ids)
 
     def _is_new(
         self, connection: Connection, envelope: Envelope, handler_name: str, admission: Admission
@@ -160,14 +168,6 @@ def _message_key(envelope: Envelope) -> str:
         f"The inbox cannot tell copies of {message.message_name} apart: the message has no id "
         "(Symfony sends none). Give its class an idempotency_key."
     )
-
-
-def _delete_expired(connection: Connection) -> int:
-    expired = select(RECORDS.c.id).where(RECORDS.c.expires_at < _now(), RECORDS.c.unsent.is_(None))
-    ids = connection.scalars(expired.limit(_CLEANED_AT_ONCE)).all()
-    if ids:
-        connection.execute(delete(RECORDS).where(RECORDS.c.id.in_(ids)))
-    return len(ids)
 
 
 def _now() -> datetime:

@@ -166,6 +166,22 @@ def test_a_worker_leaves_a_primary_that_was_demoted(rig, own_server, server):
         wait_until(lambda: 3 in rig.numbers())
 
 
+def test_a_first_send_that_meets_a_failover_sets_the_new_primary_up(rig, own_server):
+    old, new = own_server(MariaDb()), own_server(MariaDb())
+    for server in (old, new):
+        as_root(server, "CREATE USER app@localhost")
+    proxy = rig.enter_context(Proxy(old.port))
+    work = rig.queue("work") | {"dsn": f"mysql://app@127.0.0.1:{proxy.port}/test"}
+    rig.open({"work": work}).dispatch(Probe(1))
+    proxy.target_port = new.port
+    as_root(old, "SET GLOBAL read_only = 1")
+    messenger = rig.open({"work": work})
+
+    messenger.dispatch(Probe(2))
+
+    assert len(stored(messenger)) == 1
+
+
 @on("mongodb")
 def test_a_foreign_document_is_parked(rig):
     messenger = rig.open({"work": rig.queue("work")})

@@ -2,9 +2,9 @@
 
 import asyncio
 import gc
-import os
 import sqlite3
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,12 +17,17 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from bridge import TransportError
+from bridge.errors import Postponed
 from bridge.stamps import TransactionStamp, TransportNamesStamp
 from bridge.testing.probe import Probe
 from bridge.testing.rig import wait_until
-from bridge.transports.sql import stock
+from bridge.transports.dsn import Dsn
+from bridge.transports.sql import lenders, stock
+from bridge.transports.sql.connectors import mysql
 from bridge.transports.sql.permits import NoFreeConnection, Permits
+from bridge.transports.sql.urls import endpoint_of
 from tests.support.apps import Ping, Pong, failures, local, on, running, stored
+from tests.support.forks import in_child
 
 TRANSACTIONAL = {"main": {"middleware": ["transaction"]}}
 TEN = [f"t{number}" for number in range(10)]
@@ -46,25 +51,6 @@ class LimitedUser:
     def ten_transports(self, rig):
         transports = {name: rig.queue(name) | {"dsn": "doctrine://default"} for name in TEN}
         return rig.open(transports, connections={"default": self.dsn})
-
-
-def in_child(work):
-    """Fork. Returns what waits for the child, and gives the text of its error or ''."""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        try:
-            work()
-        except BaseException as error:
-            os.write(writing, repr(error).encode())
-        os._exit(0)
-    os.close(writing)
-
-    def outcome():
-        os.waitpid(child, 0)
-        with os.fdopen(reading) as pipe:
-            return pipe.read()
-
-    return outcome
 
 
 @on("postgresql")
@@ -140,28 +126,104 @@ def test_handlers_that_hold_their_whole_share_hold_up_no_send_and_no_claim(rig):
         assert failures(messenger) == []
 
 
+def with_smallest_pool(dsn, *handlers):
+    """Sync handlers have one connection, and async ones another."""
+    connections = {"default": f"{dsn}?connection_limit=5"}
+    return local(*handlers, connections=connections, buses=TRANSACTIONAL)
+
+
 @on("postgresql")
-def test_threads_and_event_loops_share_one_limit_for_handlers(rig):
+def test_all_event_loops_share_one_limit_for_handlers(rig):
     running_at_once = []
     count = text(
         "SELECT count(*) FROM pg_stat_activity "
         "WHERE usename = current_user AND xact_start IS NOT NULL"
     )
 
-    def in_thread(message: Ping, session: Session):
-        running_at_once.append(session.scalar(count))
-
     async def on_loop(message: Pong, session: AsyncSession):
         running_at_once.append(await session.scalar(count))
         await asyncio.sleep(0.02)
 
-    dsn = f"{LimitedUser(rig, 20).dsn}?connection_limit=5"
-    messenger = local(in_thread, on_loop, connections={"default": dsn}, buses=TRANSACTIONAL)
+    messenger = with_smallest_pool(LimitedUser(rig, 20).dsn, on_loop)
 
     with messenger, ThreadPoolExecutor(6) as threads:
-        list(threads.map(messenger.dispatch, [Ping(), Pong()] * 9))
+        list(threads.map(messenger.dispatch, [Pong()] * 12))
 
-    assert running_at_once == [1] * 18
+    assert running_at_once == [1] * 12
+
+
+@on("postgresql")
+def test_async_handlers_that_hold_their_whole_share_can_wait_for_a_sync_one(rig):
+    def finds(message: Ping, session: Session):
+        return session.scalar(text("SELECT 7"))
+
+    async def asks(message: Pong, session: AsyncSession):
+        await session.execute(text("SELECT 1"))
+        return await asyncio.get_running_loop().run_in_executor(None, messenger.query, Ping())
+
+    with with_smallest_pool(rig.broker.dsn, finds, asks) as messenger:
+        assert messenger.query(Pong()) == 7
+
+
+@on("postgresql")
+def test_a_handler_that_waits_for_its_own_connection_is_told_so(rig, monkeypatch):
+    monkeypatch.setattr(lenders, "_STANDSTILL_SECONDS", 0.2)
+
+    def takes_two(message: Ping, session: Session):
+        session.execute(text("SELECT 1"))
+        with pytest.raises(Postponed, match="connection_limit"):
+            session.get_bind().connect()
+
+    with with_smallest_pool(rig.broker.dsn, takes_two) as messenger:
+        messenger.dispatch(Ping())
+
+
+@on("postgresql")
+@pytest.mark.parametrize("message", [Ping(), Pong()], ids=["sync", "async"])
+def test_handlers_wait_for_as_long_as_their_queue_moves(rig, monkeypatch, message):
+    monkeypatch.setattr(lenders, "_STANDSTILL_SECONDS", 1.5)
+    slow = text("SELECT 1 FROM pg_sleep(0.1)")
+
+    def in_thread(message: Ping, session: Session):
+        return session.scalar(slow)
+
+    async def on_loop(message: Pong, session: AsyncSession):
+        return await session.scalar(slow)
+
+    messenger = with_smallest_pool(rig.broker.dsn, in_thread, on_loop)
+
+    with messenger, ThreadPoolExecutor(24) as threads:
+        assert list(threads.map(messenger.query, [message] * 24)) == [1] * 24
+
+
+@pytest.mark.parametrize("limit", [5, 6, 7, 12, 81, 200])
+def test_the_shares_and_the_listener_add_up_to_the_limit(limit, tmp_path):
+    dsn = Dsn.parse(f"postgresql://127.0.0.1:1/shop?connection_limit={limit}")
+    endpoint = endpoint_of(dsn, tmp_path)
+
+    assert min(endpoint.limits.values()) >= 1
+    assert sum(endpoint.limits.values()) + int(endpoint.may_listen) == limit
+
+
+@on("postgresql", "mysql")
+def test_event_loops_that_have_stopped_keep_no_connection_beyond_the_limit(rig):
+    if rig.broker.dsn.startswith("mysql"):
+        own_id, all_ids = "SELECT connection_id()", "SELECT id FROM information_schema.processlist"
+    else:
+        own_id, all_ids = "SELECT pg_backend_pid()", "SELECT pid FROM pg_stat_activity"
+    used = set()
+
+    async def on_loop(message: Pong, session: AsyncSession):
+        used.add(await session.scalar(text(own_id)))
+
+    database = rig.open({"work": rig.queue("work")}).transport("work").database
+    runners = [rig.enter_context(asyncio.Runner()) for _ in range(4)]
+
+    with with_smallest_pool(rig.broker.dsn, on_loop) as messenger:
+        for runner in runners:
+            runner.run(messenger.dispatch_async(Pong()))
+
+        wait_until(lambda: len(used & {row[0] for row in database.run(all_ids)}) == 1)
 
 
 @on("postgresql")
@@ -217,6 +279,29 @@ def test_children_forked_while_other_threads_send_can_send_too(rig):
     assert [outcome() for outcome in children] == [""] * 8
     assert [sender.exception() for sender in senders] == [None] * 3
     assert sum(b'"number":1' in delivery.body for delivery in stored(messenger)) == 8
+
+
+@on("mysql")
+def test_a_child_inherits_no_lock_from_a_thread_that_is_connecting(rig, monkeypatch):
+    openssl_lock, is_locked, make_context = threading.Lock(), threading.Event(), mysql._context
+
+    def make_context_slowly(tls):
+        with openssl_lock:
+            is_locked.set()
+            time.sleep(0.2)
+            return make_context(tls)
+
+    messenger = rig.open({"work": rig.queue("work")})
+    messenger.dispatch(Probe(0))
+    messenger.transport("work").close()
+    monkeypatch.setattr(mysql, "_context", make_context_slowly)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(messenger.dispatch, Probe(1))
+        assert is_locked.wait(30)
+        outcome = in_child(lambda: messenger.dispatch(Probe(2)))
+
+    assert outcome() == ""
 
 
 def test_a_child_forked_inside_an_sqlite_transaction_is_told_why_it_cannot_send(rig):

@@ -19,6 +19,7 @@ from bridge.errors import TransportError
 from bridge.transports.drivers import Translating
 from bridge.transports.dsn import Dsn
 from bridge.transports.sql.connectors import statement_timeout
+from bridge.transports.sql.dialects import LONGEST_IN_LIST
 from bridge.transports.sql.endpoint import Use
 from bridge.transports.sql.lenders import Lender
 from bridge.transports.sql.permits import NoFreeConnection
@@ -194,6 +195,12 @@ class Database:
         marks = ", ".join([self.dialect.placeholder] * len(columns))
         statement = f"{opening} VALUES ({marks}) {on_conflict}"
         return connection.exec_driver_sql(statement, list(rows)).rowcount
+
+    def delete_ids(self, connection: Connection, table: Table, ids: Sequence[Any]) -> None:
+        for first in range(0, len(ids), LONGEST_IN_LIST):
+            condition, values = self.dialect.any_of("id", ids[first : first + LONGEST_IN_LIST])
+            statement = self.dialect.delete_by_key(self.quote(table), condition)
+            self.execute(connection, statement, *values)
 
     def quote(self, table: Table) -> str:
         return str(self._compiler.identifier_preparer.format_table(table))

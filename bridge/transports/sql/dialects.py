@@ -10,6 +10,9 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 
 from bridge.errors import MessageRejected, TransportError, TransportMisconfigured
 
+#: MariaDB turns a list of 1000 values into a join, for which it may scan the table.
+LONGEST_IN_LIST = 900
+
 # A queue's statistics are always stale, so the planner takes a backlog for a few rows.
 _PREFER_INDEX = "SET LOCAL enable_sort = off; SET LOCAL jit = off"
 
@@ -43,6 +46,14 @@ class Dialect(ABC):
     def any_of(self, column: str, values: Sequence[Any]) -> tuple[str, list[Any]]:
         """A condition that the column has one of the values, and its parameters."""
         return f"{column} IN ({', '.join('?' * len(values))})", list(values)
+
+    def update_by_key(self, table: str) -> str:
+        """The start of an UPDATE whose condition lists primary keys. It waits for no other row."""
+        return f"UPDATE {table}"
+
+    def delete_by_key(self, table: str, condition: str) -> str:
+        """As `update_by_key`, a whole DELETE. The table must have a `queue_name`."""
+        return f"DELETE FROM {table} WHERE {condition}"
 
     def upsert(self, key: Sequence[str], updated: Sequence[str]) -> str:
         """The end of an INSERT that updates these columns where the key exists."""
@@ -204,6 +215,18 @@ class Mysql(Dialect):
 
     def as_bytes(self, column: str) -> str:
         return f"CAST(CONVERT({column} USING utf8mb4) AS BINARY)"
+
+    def update_by_key(self, table: str) -> str:
+        # Left to choose, MySQL scans a small table, and waits at each row that is not committed.
+        return f"UPDATE {table} FORCE INDEX (PRIMARY)"
+
+    def delete_by_key(self, table: str, condition: str) -> str:
+        # Only the form for several tables takes a hint. If the statement reads nothing but the
+        # key, a scan of that whole key satisfies the hint, so it reads another column too.
+        return (
+            f"DELETE {table} FROM {table} FORCE INDEX (PRIMARY) "
+            f"WHERE {condition} AND length(queue_name) >= 0"
+        )
 
     def upsert(self, key: Sequence[str], updated: Sequence[str]) -> str:
         assignments = ", ".join(f"{column} = VALUES({column})" for column in updated)

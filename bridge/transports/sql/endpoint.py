@@ -18,12 +18,14 @@ class Use(Enum):
     SENDS = auto()
     #: Publishers, importers and the upkeep of the inbox.
     FEATURES = auto()
-    HANDLERS = auto()
+    SYNC_HANDLERS = auto()
+    ASYNC_HANDLERS = auto()
 
 
-_SHARES = {Use.QUEUES: 4, Use.SENDS: 8, Use.FEATURES: 8, Use.HANDLERS: 30}
+_OWN_SHARES = {Use.QUEUES: 4, Use.SENDS: 8, Use.FEATURES: 8}
+_SHARES = _OWN_SHARES | {Use.SYNC_HANDLERS: 30, Use.ASYNC_HANDLERS: 30}
 _FOR_LISTENING = 1
-FEWEST_CONNECTIONS = len(_SHARES) + _FOR_LISTENING
+FEWEST_CONNECTIONS = len(_SHARES)
 USUAL_CONNECTIONS = sum(_SHARES.values()) + _FOR_LISTENING
 
 
@@ -66,12 +68,16 @@ class Endpoint:
     handler_isolation: str | None = None
 
     @property
+    def may_listen(self) -> bool:
+        return not self.is_behind_pooler and self.connection_limit > FEWEST_CONNECTIONS
+
+    @property
     def limits(self) -> dict[Use, int]:
         """The shares, scaled to `connection_limit`. Handlers get what the others leave."""
-        available = self.connection_limit - _FOR_LISTENING
+        available = max(self.connection_limit - _FOR_LISTENING, FEWEST_CONNECTIONS)
         limits = {
             use: ceil(share * available / sum(_SHARES.values()))
-            for use, share in _SHARES.items()
-            if use is not Use.HANDLERS
+            for use, share in _OWN_SHARES.items()
         }
-        return limits | {Use.HANDLERS: available - sum(limits.values())}
+        left = available - sum(limits.values())
+        return limits | {Use.SYNC_HANDLERS: ceil(left / 2), Use.ASYNC_HANDLERS: left // 2}

@@ -7,11 +7,16 @@ from typing import TYPE_CHECKING, Any, Self
 from sqlalchemy.pool import AsyncAdaptedQueuePool, ConnectionPoolEntry, Pool
 from sqlalchemy.util import await_, greenlet_spawn
 
+from bridge.errors import Postponed
 from bridge.transports.sql.endpoint import Use
+from bridge.transports.sql.permits import NoFreeConnection
 from bridge.transports.sql.stock import Idle
 
 if TYPE_CHECKING:
     from bridge.transports.sql.pool import ConnectionPool
+
+#: Handlers that give no connection back for this long may well be waiting for each other.
+_STANDSTILL_SECONDS = 60.0
 
 
 class Lender(Pool):
@@ -56,12 +61,14 @@ class Lender(Pool):
 class HandlerLender(Lender):
     """A session connects at its first statement, so that is when a handler waits for a permit."""
 
+    _use = Use.SYNC_HANDLERS
+
     def __init__(self, creator: Any, shared: "ConnectionPool", **options: Any) -> None:
         super().__init__(creator, shared, **options)
-        self._permits = shared.permits[Use.HANDLERS]
+        self._permits = shared.permits[self._use]
 
     def lend(self) -> ConnectionPoolEntry:
-        self._acquire(self._shared.endpoint.pool_timeout)
+        self._await_permit()
         try:
             return super().lend()
         except BaseException:
@@ -76,18 +83,31 @@ class HandlerLender(Lender):
         self._stock.close_idle(self._beyond_the_limit)
         return super().open()
 
-    def _acquire(self, timeout: float | None) -> None:
-        self._permits.acquire(timeout)
+    def _await_permit(self) -> None:
+        endpoint = self._shared.endpoint
+        seconds = endpoint.pool_timeout or _STANDSTILL_SECONDS
+        try:
+            self._acquire(seconds, is_patient=endpoint.pool_timeout is None)
+        except NoFreeConnection as error:
+            raise Postponed(
+                f"A handler got no connection to {endpoint.address} in {seconds:g} s: {error}. "
+                "Raise the URL's connection_limit or pool_timeout, or lower the concurrency. "
+                "A handler that holds a connection and asks for another may be waiting for itself."
+            ) from error
+
+    def _acquire(self, timeout: float, is_patient: bool) -> None:
+        self._permits.acquire(timeout, is_patient)
 
     def _beyond_the_limit(self, all_idle: list[Idle]) -> list[Idle]:
-        """Threads and each event loop have connections of their own, under one limit."""
-        for_handlers = [idle for idle in all_idle if isinstance(idle.source, HandlerLender)]
-        return for_handlers[self._permits.free :]
+        """Each event loop has connections of its own, under one limit."""
+        of_this_share = [idle for idle in all_idle if type(idle.source) is type(self)]
+        return of_this_share[self._permits.free :]
 
 
 class AsyncHandlerLender(HandlerLender):
     """Its connections belong to the event loop on which it was made."""
 
+    _use = Use.ASYNC_HANDLERS
     _is_asyncio = True
     _dialect = AsyncAdaptedQueuePool._dialect
 
@@ -106,6 +126,9 @@ class AsyncHandlerLender(HandlerLender):
             super().take_back(entry)
 
     def discard(self, entry: ConnectionPoolEntry) -> None:
+        if not self._loop.is_running():  # It may never run again.
+            self._shared.connector.sever(entry.driver_connection)
+            return
         self._discarded.append(entry)
         with suppress(RuntimeError):  # The loop is closed.
             self._loop.call_soon_threadsafe(self._start_closing)
@@ -114,8 +137,8 @@ class AsyncHandlerLender(HandlerLender):
         super().dispose()
         self._close_discarded()
 
-    def _acquire(self, timeout: float | None) -> None:
-        await_(self._permits.acquire_async(timeout))
+    def _acquire(self, timeout: float, is_patient: bool) -> None:
+        await_(self._permits.acquire_async(timeout, is_patient))
 
     def _start_closing(self) -> None:
         if self._discarded:

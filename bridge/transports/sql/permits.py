@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 
 class NoFreeConnection(TimeoutError):
@@ -19,22 +20,30 @@ class Permits:
         self.free = limit
         #: The threads that are inside one of `Database`'s calls, with a permit.
         self.holders: set[int] = set()
+        self._served_at = 0.0
         self._waiters: deque[Future[None]] = deque()
         # Reentrant, because the garbage collector returns forgotten connections at any moment.
         self._lock = threading.RLock()
 
-    def acquire(self, timeout: float | None) -> None:
+    def acquire(self, timeout: float | None, is_patient: bool = False) -> None:
+        """For a patient caller, the timeout starts anew whenever the queue moves."""
         if waiter := self._take_or_queue():
             try:
-                waiter.result(timeout)
+                seconds = timeout
+                while not wait([waiter], seconds).done:
+                    seconds = self._extension(timeout, is_patient)
             except BaseException as error:
                 raise self._withdraw(waiter, error) from None
 
-    async def acquire_async(self, timeout: float | None) -> None:
+    async def acquire_async(self, timeout: float | None, is_patient: bool = False) -> None:
         if waiter := self._take_or_queue():
             try:
-                async with asyncio.timeout(timeout):
-                    await asyncio.wrap_future(waiter)
+                turn, seconds = asyncio.wrap_future(waiter), timeout
+                while True:
+                    await asyncio.wait([turn], timeout=seconds)
+                    if waiter.done():
+                        return
+                    seconds = self._extension(timeout, is_patient)
             except BaseException as error:
                 raise self._withdraw(waiter, error) from None
 
@@ -43,6 +52,7 @@ class Permits:
             while self._waiters:
                 waiter = self._waiters.popleft()
                 if waiter.set_running_or_notify_cancel():
+                    self._served_at = time.monotonic()
                     waiter.set_result(None)
                     return
             self.free += 1
@@ -55,6 +65,12 @@ class Permits:
             waiter: Future[None] = Future()
             self._waiters.append(waiter)
             return waiter
+
+    def _extension(self, timeout: float | None, is_patient: bool) -> float:
+        seconds = self._served_at + (timeout or 0) - time.monotonic()
+        if not is_patient or seconds <= 0:
+            raise TimeoutError
+        return seconds
 
     def _withdraw(self, waiter: Future[None], reason: BaseException) -> BaseException:
         """Leave the queue, and return the error to raise."""

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,7 @@ from bridge.forking import at_fork
 from bridge.transports.sql.connectors import connector_for
 from bridge.transports.sql.dialects import Dialect
 from bridge.transports.sql.endpoint import Endpoint
+from bridge.transports.sql.fork_gate import between_forks
 from bridge.transports.sql.lenders import AsyncHandlerLender, HandlerLender, Lender
 from bridge.transports.sql.listener import Listener
 from bridge.transports.sql.permits import Permits
@@ -57,10 +59,17 @@ class ConnectionPool:
         loop = asyncio.get_running_loop()
         if loop not in self._async_engines:
             self._require_own_locks()
+            self._forget_closed_loops()
             lifetime = self._engine_until_shutdown(loop)
             self._async_engines[loop] = await anext(lifetime), lifetime
         engine, _ = self._async_engines[loop]
         return engine
+
+    def _forget_closed_loops(self) -> None:
+        """A loop that is closed by hand does not shut its generators down."""
+        for loop in list(self._async_engines):
+            if loop.is_closed():
+                self._async_engines.pop(loop, None)
 
     def _create_engine(self, kind: Kind) -> Engine:
         connector = self.connector
@@ -111,10 +120,13 @@ class ConnectionPool:
     def _prepare(self, engine: Engine, connect: Callable[..., Any]) -> None:
         # SQLAlchemy's caches outlive an engine and keep its listeners, so none may refer to us.
         dialect = self.endpoint.dialect
+        # Where no connection survives a fork, the stock already holds forks back.
+        guard = between_forks if self.connector.survives_fork else nullcontext
 
         @event.listens_for(engine, "do_connect")
         def open_connection(sql_dialect: Any, _: object, __: object, arguments: Any) -> Any:
-            return connect(sql_dialect.loaded_dbapi, arguments)
+            with guard():
+                return connect(sql_dialect.loaded_dbapi, arguments)
 
         @event.listens_for(engine, "handle_error")
         def leave_if_demoted(context: Any) -> None:

@@ -44,6 +44,7 @@ class SqlReceiver(PollingReceiver):
         self._dialect = transport.database.dialect
         self._execute = transport.database.execute
         self._table = transport.table
+        self._update = transport.update
         self._token = f'{{"{CLAIM}":"{secrets.token_hex(8)}",'
         self._without_token = self._dialect.concat(
             "'{'", f"substr(headers, {len(self._token) + 1})"
@@ -55,7 +56,7 @@ class SqlReceiver(PollingReceiver):
         self._listens = (
             self._dialect.name == "postgresql"
             and self._options.use_notify
-            and not self._database.pool.endpoint.is_behind_pooler
+            and self._database.pool.endpoint.may_listen
         )
         self._scan_start = scan_start_for(transport, queue)
         self._clock = ClockWatch(transport, queue) if self._dialect.name == "sqlite" else None
@@ -122,7 +123,7 @@ class SqlReceiver(PollingReceiver):
             with_token = self._dialect.concat("?", "substr(headers, 2)")
             self._execute(
                 connection,
-                f"UPDATE {self._table} SET delivered_at = {self._lease_mark()}, "
+                f"{self._update} SET delivered_at = {self._lease_mark()}, "
                 f"headers = {with_token} WHERE {ids_in(plain)}",
                 self._token,
             )
@@ -146,7 +147,7 @@ class SqlReceiver(PollingReceiver):
         headers = unclaimed_headers(stored) | changes or {RAW_HEADERS: "[]"}
         self._execute(
             connection,
-            f"UPDATE {self._table} SET delivered_at = {self._lease_mark()}, "
+            f"{self._update} SET delivered_at = {self._lease_mark()}, "
             f"headers = ? WHERE {ids_in([delivery])}",
             self._token + to_json(headers).decode()[1:],
         )
@@ -191,18 +192,18 @@ class SqlReceiver(PollingReceiver):
     def _ack(self, deliveries: Sequence[Delivery]) -> None:
         if self._options.keep_handled:
             self._database.run(
-                f"UPDATE {self._table} SET queue_name = ?, headers = {self._without_token}, "
+                f"{self._update} SET queue_name = ?, headers = {self._without_token}, "
                 f"available_at = {self._dialect.this_second}, delivered_at = NULL "
                 f"WHERE {self._ours(deliveries)}",
                 handled_queue(self.queue),
             )
         else:
-            self._database.run(f"DELETE FROM {self._table} WHERE {self._ours(deliveries)}")
+            self._database.run(self._dialect.delete_by_key(self._table, self._ours(deliveries)))
 
     def release(self, deliveries: Sequence[Delivery]) -> None:
         with self._settling():
             self._database.run(
-                f"UPDATE {self._table} SET delivered_at = NULL, headers = {self._without_token} "
+                f"{self._update} SET delivered_at = NULL, headers = {self._without_token} "
                 f"WHERE {self._ours(deliveries)} {self._transport.notifying}"
             )
 
@@ -210,9 +211,7 @@ class SqlReceiver(PollingReceiver):
         def renew(connection: Connection) -> set[int]:
             self._database.tune_for_queue(connection)
             ours, mark = self._ours(deliveries), self._lease_mark()
-            self._execute(
-                connection, f"UPDATE {self._table} SET delivered_at = {mark} WHERE {ours}"
-            )
+            self._execute(connection, f"{self._update} SET delivered_at = {mark} WHERE {ours}")
             kept = self._execute(connection, f"SELECT id FROM {self._table} WHERE {ours}")
             return set(kept.scalars())
 
@@ -249,9 +248,9 @@ class SqlReceiver(PollingReceiver):
                 f"SELECT id FROM {self._table} WHERE queue_name = ? "
                 f"AND available_at < {self._dialect.clock(-age - 1)} LIMIT {_CLEANED_AT_ONCE}"
             )
-            # MySQL takes a LIMIT in a subquery only when it is wrapped once more.
-            statement = f"DELETE FROM {self._table} WHERE id IN (SELECT id FROM ({oldest}) AS old)"
-            return int(self._execute(connection, statement, handled_queue(self.queue)).rowcount)
+            ids = self._execute(connection, oldest, handled_queue(self.queue)).scalars().all()
+            self._database.delete_ids(connection, self._transport.tables[0], ids)
+            return len(ids)
 
         if self._database.write(clean) < _CLEANED_AT_ONCE:
             self._next_cleaning = time.monotonic() + min(age, 60)

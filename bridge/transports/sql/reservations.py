@@ -46,7 +46,7 @@ class Reservations:
             free = [found for found in deliveries if (found.receipt, found.queue) in before]
             if not free:
                 return {}
-            run(f"UPDATE {table} SET delivered_at = {lease_mark} WHERE {ids_in(free)}")
+            run(f"{transport.update} SET delivered_at = {lease_mark} WHERE {ids_in(free)}")
             [(during,)] = run(f"SELECT delivered_at FROM {table} WHERE {ids_in(free[:1])}")
             return {ours: _Change(before[ours.receipt, ours.queue], during) for ours in free}
 
@@ -61,7 +61,7 @@ class Reservations:
             alike[self._changes.pop(delivery)].append(delivery)
         for change, group in alike.items():
             self._database.run(
-                f"UPDATE {self._transport.table} SET delivered_at = ? "
+                f"{self._transport.update} SET delivered_at = ? "
                 f"WHERE {ids_in(group)} AND delivered_at = ? {self._transport.notifying}",
                 change.before,
                 change.during,

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from bridge.headers import Headers
 from bridge.transports.base import Delivery
+from bridge.transports.sql.dialects import LONGEST_IN_LIST
 from bridge.transports.wrapping import as_bytes, read_headers
 
 CLAIM = "X-Bridge-Claim"
@@ -21,4 +22,9 @@ def unclaimed_headers(text: bytes) -> Headers:
 
 
 def ids_in(deliveries: Iterable[Delivery]) -> str:
-    return f"id IN ({','.join([f'{delivery.receipt:d}' for delivery in deliveries])})"
+    ids = [f"{delivery.receipt:d}" for delivery in deliveries]
+    conditions = [
+        f"id IN ({','.join(ids[first : first + LONGEST_IN_LIST])})"
+        for first in range(0, len(ids) or 1, LONGEST_IN_LIST)
+    ]
+    return f"({' OR '.join(conditions)})"

@@ -8,11 +8,12 @@ from typing import NamedTuple, Protocol
 
 from sqlalchemy.pool import ConnectionPoolEntry
 
+from bridge.transports.sql.fork_gate import FORK_WAIT_SECONDS
+
 #: With the listener, this leaves an idle worker six connections at most.
 _KEPT_WHEN_QUIET = 5
 _SURPLUS_IDLE_SECONDS = 1.0
 _MOST_IDLE_SECONDS = 20.0
-_FORK_WAIT_SECONDS = 5.0
 
 
 class Source(Protocol):
@@ -95,7 +96,7 @@ class Stock:
         with self._lock:
             self._forking_threads.add(threading.get_ident())
             if not self._is_borrower():
-                self._changed.wait_for(lambda: not self._busy, _FORK_WAIT_SECONDS)
+                self._changed.wait_for(lambda: not self._busy, FORK_WAIT_SECONDS)
             self.close_idle()
 
     def resume(self) -> None:
@@ -106,7 +107,7 @@ class Stock:
     def _await_forks(self) -> None:
         # A fork waits for borrowers, so they must be free to finish.
         if not self._is_borrower():
-            self._changed.wait_for(lambda: not self._forking_threads, 2 * _FORK_WAIT_SECONDS)
+            self._changed.wait_for(lambda: not self._forking_threads, 2 * FORK_WAIT_SECONDS)
 
     def _is_borrower(self) -> bool:
         return threading.get_ident() in self._busy.values()

@@ -55,6 +55,8 @@ class SqlTransport(ListingTransport):
         self._traits_expire_at = 0.0
         self.index = ClaimIndex(self.database, self._messages, self.options)
         self.table = self.database.quote(self._messages)
+        #: Starts an UPDATE that names its rows by id.
+        self.update = self.database.dialect.update_by_key(self.table)
         notifying = self.database.dialect.notifying(self.options.table_name)
         #: Ends a statement that makes rows ready. Without it, PHP's workers can sleep for a minute.
         self.notifying = notifying if self.options.use_notify else ""
@@ -86,6 +88,12 @@ class SqlTransport(ListingTransport):
     def forget_setup(self) -> None:
         super().forget_setup()
         self._traits_expire_at = 0.0
+
+    def send(self, packets: Sequence[Packet]) -> list[Packet]:
+        if not self._is_set_up:
+            # Apart from the send, which then sets up again if a failover comes between the two.
+            self.ensure_setup()
+        return super().send(packets)
 
     def send_within(self, connection: Connection, packets: Sequence[Packet]) -> list[Packet]:
         try:
@@ -273,7 +281,7 @@ class SqlTransport(ListingTransport):
         self._reservations.end(deliveries)
 
     def _remove(self, deliveries: Sequence[Delivery]) -> None:
-        self.database.run(f"DELETE FROM {self.table} WHERE {ids_in(deliveries)}")
+        self.database.run(self.database.dialect.delete_by_key(self.table, ids_in(deliveries)))
 
     def _fetch(self, statement: str, *parameters: Any) -> list[Any]:
         def fetch(connection: Connection) -> list[Any]:

@@ -37,6 +37,10 @@ class Connector(ABC):
         """A connection for LISTEN, which only PostgreSQL has."""
         raise NotImplementedError
 
+    def sever(self, connection: Any) -> None:
+        """End an idle async connection without the help of its event loop."""
+        raise NotImplementedError
+
     def prepare(self, engine: Engine) -> None:  # noqa: B027
         """Add whatever listeners a new engine needs."""
 

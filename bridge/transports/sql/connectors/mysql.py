@@ -76,6 +76,9 @@ class MysqlConnector(Connector):
             arguments["sql_mode"] = f"'{escape_string(arguments['sql_mode'])}'"
         return driver.connect(async_creator_fn=partial(connect, **arguments))
 
+    def sever(self, connection: Any) -> None:
+        connection.sever()
+
     def prepare(self, engine: Engine) -> None:
         if collation := dict(self.endpoint.settings).get("collation"):
             # After SQLAlchemy's own SET NAMES, which resets the collation.

@@ -1,6 +1,8 @@
 """Gives aiomysql the timeouts and the rules for TLS that our other MySQL connections have."""
 
 import asyncio
+import socket
+from contextlib import suppress
 from typing import Any
 
 import aiomysql
@@ -11,6 +13,8 @@ from bridge.transports.sql.endpoint import TlsMode
 
 
 class _Connection(aiomysql.Connection):  # type: ignore[misc]
+    _writer: Any
+
     def __init__(
         self,
         tls_mode: TlsMode,
@@ -22,6 +26,15 @@ class _Connection(aiomysql.Connection):  # type: ignore[misc]
         self._tls_mode = tls_mode
         self._read_timeout = read_timeout
         self._write_timeout = write_timeout
+
+    def sever(self) -> None:
+        """`close` leaves the socket open until the loop's next turn."""
+        writer, self._writer = self._writer, None
+        if writer and (raw := writer.get_extra_info("socket")):
+            with suppress(OSError):
+                raw.shutdown(socket.SHUT_RDWR)
+            with suppress(RuntimeError):  # The loop is closed.
+                writer.transport.abort()
 
     async def _request_authentication(self) -> None:
         if not agree_on_tls(self, self._tls_mode):

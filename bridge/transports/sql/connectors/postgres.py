@@ -8,6 +8,7 @@ from typing import Any
 import psycopg
 
 from bridge.transports.sql.connectors.base import Connector, at_most_the_timeout, statement_timeout
+from bridge.transports.sql.fork_gate import between_forks
 
 # Prepared statements would keep a plan made for an empty table, and break PgBouncer.
 _ALWAYS = {"prepare_threshold": None, "client_encoding": "utf8"}
@@ -47,7 +48,11 @@ class PostgresConnector(Connector):
         arguments: dict[str, Any] = url.translate_connect_args(username="user", database="dbname")
         arguments.update(url.query)
         arguments = _with_connect_timeout(arguments) | _ALWAYS
-        return _LimitedConnection.connect(autocommit=True, **arguments)
+        with between_forks():
+            return _LimitedConnection.connect(autocommit=True, **arguments)
+
+    def sever(self, connection: Any) -> None:
+        connection.pgconn.finish()
 
 
 def _with_connect_timeout(arguments: dict[str, Any]) -> dict[str, Any]:
