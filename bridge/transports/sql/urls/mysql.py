@@ -39,7 +39,7 @@ _FLAGS = {
     "verifyServerCertificate": TlsMode.VERIFY_CA,
     "ssl_verify_server_cert": TlsMode.VERIFY_IDENTITY,
 }
-_TEXTS = ("init_command", "sql_mode", "collation", "program_name", "bind_address")
+_TEXTS = ("sql_mode", "collation", "program_name", "bind_address")
 _TIMEOUTS = ("connect_timeout", "read_timeout", "write_timeout")
 
 
@@ -48,6 +48,7 @@ def read(endpoint: Endpoint, query: Query) -> Endpoint:
     # We always reconnect, and always speak full UTF-8.
     query.ignore("reconnect", "autoReconnect", "default-character-set", "encoding")
     settings: dict[str, object] = {name: query.text(name) for name in _TEXTS}
+    settings["init_command"] = query.command("init_command")
     settings |= {name: query.seconds(name) for name in _TIMEOUTS}
     tls = _tls(query)
     if tls.mode == TlsMode.PREFERRED and "unix_socket" in url.query:

@@ -80,7 +80,7 @@ def _tls(query: Query) -> dict[str, str | None]:
 
 
 def _session_options(query: Query, is_behind_pooler: bool) -> str | None:
-    options = [query.text("options")]
+    options = [query.command("options")]
     # Prisma names one schema, exactly. A search path is a list that the server reads.
     schema, path = query.text("schema"), query.text("search_path", "currentSchema")
     if schema and not (is_behind_pooler and schema == "public"):

@@ -1,5 +1,6 @@
 """The options of a database URL. Each must be read by somebody, or the URL is refused."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -44,6 +45,16 @@ class Query:
                 raise ConfigError(f"The DSN gives both '{found[0][0]}' and '{written}'. Keep one.")
         return found[0][1] if found else None
 
+    def command(self, name: str) -> str | None:
+        """Text of several words. A plus may be meant as one, so it never stands for a space."""
+        value = self.text(name)
+        if value and re.match(r"\w+\+|-c\+|[^ ]*\+-[c-]", value):
+            raise ConfigError(
+                f"'{name}' has a + where a space belongs, and in a DSN a + is a plus. "
+                "Write each space as %20."
+            )
+        return value
+
     def choice(self, name: str, meanings: Mapping[str, Meaning]) -> Meaning | None:
         value = self.text(name)
         if value is None:
@@ -87,4 +98,4 @@ class Query:
 
 
 def _plain(name: str) -> str:
-    return name.lower().replace("-", "").replace("_", "").replace(" ", "")
+    return re.sub(r"[-_ +]", "", name.lower())
