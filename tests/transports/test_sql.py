@@ -2,6 +2,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import cycle
 
 import psycopg
 import pytest
@@ -61,7 +62,7 @@ def test_handled_messages_are_kept_for_a_while_and_waiting_ones_for_ever(rig):
 def test_a_fan_out_that_fails_leaves_no_copy(rig, monkeypatch):
     messenger = rig.open({"work": rig.exchange({"a": ["#"], "b": ["#"]})})
     work = messenger.transport("work")
-    insert_of, tables = work._insert_of, iter([work.table, "missing"])
+    insert_of, tables = work._insert_of, cycle([work.table, "missing"])
     monkeypatch.setattr(
         work, "_insert_of", lambda rows: insert_of(rows).replace(work.table, next(tables), 1)
     )
