@@ -1,9 +1,11 @@
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -73,3 +75,22 @@ def test_a_child_computes_a_cached_property_that_its_parent_was_in_the_middle_of
     may_end.set()
 
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*")
+@pytest.mark.parametrize("scheme", ["amqps", "rediss"])
+def test_a_fork_waits_for_a_senders_tls_handshake(rig, scheme):
+    with socket.create_server(("127.0.0.1", 0)) as silent, ThreadPoolExecutor(1) as thread:
+        dsn = f"{scheme}://127.0.0.1:{silent.getsockname()[1]}?send_timeout=1"
+        thread.submit(rig.open({"work": dsn}).dispatch, Probe(1))
+        with silent.accept()[0] as handshake:
+            handshake.recv(1)
+
+            if (child := os.fork()) == 0:
+                os._exit(0)
+
+            # The sender has given up and hung up, so reading ends without blocking.
+            handshake.setblocking(False)
+            while handshake.recv(65536):
+                pass
+            os.waitpid(child, 0)

@@ -3,6 +3,7 @@
 import socket
 import ssl
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from amqp.exceptions import AccessRefused, AMQPError, NotAllowed
 
 from bridge.errors import ConfigError
 from bridge.transports.dsn import Dsn, join_host
+from bridge.transports.fork_gate import between_forks
 from bridge.transports.options import AmqpOptions
 
 
@@ -67,7 +69,8 @@ class Connector:
             connect_timeout=timeout,
             transport_options=settings,
         )
-        return connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
+        with between_forks() if self._tls else nullcontext():
+            return connection.ensure_connection(max_retries=0, reraise_as_library_errors=False)
 
 
 def _tls_settings(options: AmqpOptions, root: Path) -> dict[str, Any]:

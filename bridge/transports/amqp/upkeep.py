@@ -2,7 +2,6 @@
 
 import logging
 import time
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from amqp.exceptions import AccessRefused
@@ -36,12 +35,12 @@ class Upkeep:
     def _mend(self) -> None:
         if self._transport.options.auto_setup:
             self._transport.declarations.restore_bindings(self._link, self._queue)
-        if self._may_use_line:
+        try:
+            if self._may_use_line:
+                self._mend_line()
+        except AccessRefused:
             # A worker that never retries needs no rights on the delay line.
             self._may_use_line = False
-            with suppress(AccessRefused):
-                self._mend_line()
-                self._may_use_line = True
 
     def _mend_line(self) -> None:
         transport = self._transport

@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any, TypeVar
 
 import hiredis
-from redis import Redis, RedisError, ResponseError
+from redis import Redis, RedisError, ResponseError, SSLConnection
 
 from bridge.transports.drivers import Pool, Translating
+from bridge.transports.fork_gate import between_forks
 from bridge.transports.options import RedisOptions
 from bridge.transports.redis.refusals import is_refusal
 from bridge.transports.redis.safety import Condition, after_inspection, judge
@@ -35,7 +37,8 @@ class Line:
     def __init__(self, client: Redis) -> None:
         pool: Any = client.connection_pool
         self._connection = pool.connection_class(**pool.connection_kwargs)
-        self._connection.connect()  # Only this way of connecting asks the sentinels.
+        with between_forks() if isinstance(self._connection, SSLConnection) else nullcontext():
+            self._connection.connect()  # Only this way of connecting asks the sentinels.
         self.inspect_at = 0.0
         #: None until the first write has shown it.
         self.has_replica: bool | None = None

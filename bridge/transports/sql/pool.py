@@ -11,10 +11,10 @@ from sqlalchemy import Engine, create_engine, event
 
 from bridge.errors import TransportError
 from bridge.forking import at_fork
+from bridge.transports.fork_gate import between_forks
 from bridge.transports.sql.connectors import connector_for
 from bridge.transports.sql.dialects import Dialect
 from bridge.transports.sql.endpoint import Endpoint
-from bridge.transports.sql.fork_gate import between_forks
 from bridge.transports.sql.lenders import AsyncHandlerLender, HandlerLender, Lender
 from bridge.transports.sql.listener import Listener
 from bridge.transports.sql.permits import Permits

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from sqlalchemy.pool import ConnectionPoolEntry
 
-from bridge.transports.sql.fork_gate import FORK_WAIT_SECONDS
+from bridge.transports.fork_gate import FORK_WAIT_SECONDS
 
 #: With the listener, this leaves an idle worker six connections at most.
 _KEPT_WHEN_QUIET = 5

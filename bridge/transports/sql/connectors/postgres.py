@@ -7,8 +7,8 @@ from typing import Any
 
 import psycopg
 
+from bridge.transports.fork_gate import between_forks
 from bridge.transports.sql.connectors.base import Connector, at_most_the_timeout, statement_timeout
-from bridge.transports.sql.fork_gate import between_forks
 
 # Prepared statements would keep a plan made for an empty table, and break PgBouncer.
 _ALWAYS = {"prepare_threshold": None, "client_encoding": "utf8"}
