@@ -9,8 +9,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/base
 	$(BIN)/python examples/demo.py
 
+# More processes than cores, as many tests mostly wait for a server.
 test: .venv/dev
-	$(BIN)/pytest -q -n 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -q -n 5 --dist loadgroup $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
