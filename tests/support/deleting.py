@@ -72,7 +72,10 @@ def _on_beanstalkd(transport, part, queue, key):
         if part == "binding":
             beanstalkd_bindings.change(client, tube, lambda found: found - {(queue, key)})
         elif part == "exchange":
-            client.delete(beanstalkd_bindings.peek(client, tube)[0])
+            job_id, _ = beanstalkd_bindings.peek(client, tube)
+            if job_id is None:
+                raise FileNotFoundError(f"{tube} holds no bindings")
+            client.delete(job_id)
         # A tube cannot be deleted. It vanishes by itself when nothing uses it.
 
 
