@@ -55,7 +55,7 @@ class Lister:
                 self._link.ack([delivery.receipt.tag for delivery in deliveries])
 
     def close(self) -> None:
-        """If giving back fails, the end of the connection returns the messages all the same."""
+        """The end of the connection returns the messages that no copy has replaced."""
         if self._link is None:
             return
         translating = self._transport.translating
@@ -65,8 +65,7 @@ class Lister:
                 if not taken.is_empty and (is_quorum or self._is_for_php(is_consumed)):
                     # Beside a consumer, no order could be kept anyway.
                     taken.return_as_copies(with_next=0 if is_consumed else taken.look()[0])
-                else:
-                    taken.return_as_they_are()
+                taken.close()
             if is_quorum:
                 self._link.await_acks()
 

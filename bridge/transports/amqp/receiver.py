@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from math import ceil
 from typing import TYPE_CHECKING
 
@@ -220,13 +220,12 @@ class AmqpReceiver(Receiver):
         return arrival.delivery_count >= self._most_returns
 
     def _return_as_copies(self, link: Link, arrivals: Sequence[Arrival]) -> None:
-        taken = TakenMessages(link, self._queue, self._transport.timeout)
-        for arrival in arrivals:
-            taken.add(arrival)
-        waiting, consumers = taken.look()
-        is_alone = not self._window and (not consumers or arrivals[0].is_counted)
-        keeps_order = is_alone and waiting <= MANY
-        taken.return_as_copies(with_next=waiting if keeps_order else 0)
+        with closing(TakenMessages(link, self._queue, self._transport.timeout)) as taken:
+            for arrival in arrivals:
+                taken.add(arrival)
+            waiting, consumers = taken.look()
+            is_alone = not self._window and (not consumers or arrivals[0].is_counted)
+            taken.return_as_copies(with_next=waiting if is_alone and waiting <= MANY else 0)
 
     def _resend(self, link: Link) -> None:
         packets, self._to_resend = self._to_resend, {}

@@ -76,11 +76,6 @@ class TakenMessages:
         _, messages, consumers = self._link.admin.queue_declare(self.queue, passive=True)
         return messages, consumers
 
-    def return_as_they_are(self) -> None:
-        self._file.close()
-        self._renew_deadline(self._link)
-        self._link.requeue(self._tags)
-
     def return_as_copies(self, with_next: int) -> None:
         """Copies go to the back. So that the order holds, the next messages go round with them."""
         try:
@@ -89,7 +84,12 @@ class TakenMessages:
                 self._replace_all(sending)
         except (OSError, AMQPError) as error:
             logger.warning("Messages go back to %s marked as redelivered: %s", self.queue, error)
-        self.return_as_they_are()
+        self._renew_deadline(self._link)
+        self._link.requeue(self._tags)
+
+    def close(self) -> None:
+        """What is still held goes back when the link closes, much faster than one by one."""
+        self._file.close()
 
     def _take_next(self, count: int) -> None:
         if count > MANY:
