@@ -311,6 +311,21 @@ class TestRabbitMq:
 
         wait_until(lambda: len(failures(messenger, transport="out")) == 7, timeout=20)
 
+    def test_a_quorum_queue_that_others_declared_gets_every_ack(self, rig, channel):
+        channel.queue_declare(rig.name("work"), durable=True, auto_delete=False, arguments=QUORUM)
+        work = rig.open({"work": rig.queue("work", auto_setup=False)}).transport("work")
+        work.send([Packet(b"", {"type": "a"}) for _ in range(600)])
+        receiver = work.receiver(rig.name("work"))
+
+        receiver.ack(take(receiver, 300))
+        receiver.close()
+        with work.browse(rig.name("work")) as listing:
+            listed = list(listing.messages)
+            listing.remove(listed)
+
+        assert len(listed) == 300
+        assert channel.basic_get(rig.name("work")) is None
+
     @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
     def test_an_interrupted_peek_repeats_and_reorders_nothing(self, rig, number):
         transport = rig.queue("work")

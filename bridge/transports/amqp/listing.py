@@ -60,14 +60,13 @@ class Lister:
             return
         translating = self._transport.translating
         with uninterrupted(), closing(self._link), suppress(TransportError), translating:
-            is_quorum = self._is_counted or self._transport.may_be_quorum(self._queue)
+            is_quorum = self._is_counted or self._transport.is_known_as_quorum(self._queue)
             for taken, is_consumed in self._taken.items():
                 if not taken.is_empty and (is_quorum or self._is_for_php(is_consumed)):
                     # Beside a consumer, no order could be kept anyway.
                     taken.return_as_copies(with_next=0 if is_consumed else taken.look()[0])
                 taken.close()
-            if is_quorum:
-                self._link.await_acks()
+            self._link.await_acks()
 
     def _require_a_safe_return(self, link: Link, queue: str) -> None:
         """Without copies, each listing would bring messages nearer to a delivery limit."""

@@ -48,6 +48,10 @@ class QueueMaker:
     def is_quorum(self, name: str) -> bool:
         return self._is_quorum.get(name, False)
 
+    def is_classic(self, name: str) -> bool:
+        """A queue that we have not declared is neither."""
+        return self._is_quorum.get(name) is False
+
     def declare(self, link: Link, queues: Iterable[Queue]) -> None:
         """Return when all of them may take messages. They share one wait."""
         young: list[Queue] = []

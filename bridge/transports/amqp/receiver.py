@@ -123,7 +123,7 @@ class AmqpReceiver(Receiver):
         return None
 
     def close(self) -> None:
-        if self._link and self._transport.may_be_quorum(self._queue):
+        if self._link and not self._transport.declarations.queue_maker.is_classic(self._queue):
             with suppress(TransportError), self._connected() as link:
                 link.deadline = time.monotonic() + _GOODBYE_SECONDS
                 link.await_acks()

@@ -111,7 +111,7 @@ class AmqpTransport(Transport):
                     raise
         return counts
 
-    def may_be_quorum(self, queue: str) -> bool:
+    def is_known_as_quorum(self, queue: str) -> bool:
         return self.declarations.uses_quorum or queue == self.stranded_queue
 
     def send_on_stranded(self) -> int:
