@@ -14,21 +14,11 @@ from bridge.testing.rig import take, wait_until
 from bridge.transports import Packet
 from bridge.transports.amqp.queues import QUORUM
 from tests.support.apps import failures, stored
+from tests.support.rabbitmq import OnRabbitMq
 from tests.support.servers import free_port
 
 
-class TestRabbitMq:
-    broker_name = "rabbitmq"
-
-    @pytest.fixture
-    def server(self, servers):
-        return servers(self.broker_name)
-
-    @pytest.fixture
-    def channel(self, server):
-        with server.connect() as connection:
-            yield connection.channel()
-
+class TestRabbitMq(OnRabbitMq):
     def test_tls_checks_the_authority_and_the_host_name(self, rig, server):
         def through(host, **options):
             dsn = f"amqps://{host}:{server.tls_port}"

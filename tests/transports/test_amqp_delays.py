@@ -16,6 +16,7 @@ from bridge.testing.rig import wait_until
 from bridge.transports.amqp.queues import QUORUM
 from bridge.worker.failures import Selection
 from tests.support.apps import failures
+from tests.support.rabbitmq import OnRabbitMq
 from tests.support.servers import RabbitMq, RabbitMq4
 
 
@@ -23,18 +24,7 @@ def ready(messenger, queue):
     return next(iter(messenger.sources.values())).transport.count(queue).ready
 
 
-class TestRabbitMq:
-    broker_name = "rabbitmq"
-
-    @pytest.fixture
-    def server(self, servers):
-        return servers(self.broker_name)
-
-    @pytest.fixture
-    def channel(self, server):
-        with server.connect() as connection:
-            yield connection.channel()
-
+class TestRabbitMq(OnRabbitMq):
     @pytest.fixture
     def own_line(self, rig):
         """Options for a delay line that this test may break."""

@@ -17,6 +17,7 @@ from bridge.transports.amqp.queues import (
     QueueMaker,
     declare_exchange,
     difference,
+    difference_from_classic,
     ready_count,
     replicated,
 )
@@ -24,7 +25,7 @@ from bridge.transports.topology import Topology, error_queue
 
 
 class Declarations:
-    """Each `ensure_` method asks the broker once for each connection."""
+    """Each `ensure_` method declares its queues once for each connection."""
 
     def __init__(
         self, topology: Topology, symfonys_exchange: str | None, *, peer_is_symfony: bool
@@ -121,7 +122,7 @@ class Declarations:
         if QUEUE_TYPE in arguments:
             return bool(arguments[QUEUE_TYPE] == "classic")
         with suppress(AccessRefused):
-            return not difference(link, name, {**arguments, QUEUE_TYPE: "classic"})
+            return not difference_from_classic(link, name, arguments)
         return False
 
     def prune(self, link: Link) -> list[tuple[str, str]]:
@@ -133,7 +134,8 @@ class Declarations:
         return removed
 
     def _side_queues(self, link: Link, names: Iterable[str]) -> list[Queue]:
-        return [Queue(name, self._side_arguments(link), may_differ=True) for name in names]
+        arguments = self._side_arguments(link)
+        return [Queue(name, arguments, may_differ=True) for name in names]
 
     def _side_arguments(self, link: Link) -> Arguments:
         return replicated(link) if self.uses_quorum else {}

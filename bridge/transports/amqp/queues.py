@@ -115,6 +115,10 @@ def difference(link: Link, name: str, arguments: Arguments) -> str:
     return ""
 
 
+def difference_from_classic(link: Link, name: str, arguments: Arguments) -> str:
+    return difference(link, name, {**arguments, QUEUE_TYPE: "classic"})
+
+
 def has_exchange(link: Link, name: str) -> bool:
     try:
         link.admin.exchange_declare(name, "", passive=True)
@@ -135,7 +139,7 @@ def ready_count(link: Link, queue: str) -> int | None:
 
 
 def _became_quorum(link: Link, queue: Queue) -> bool:
-    return "'quorum'" in difference(link, queue.name, {**queue.arguments, QUEUE_TYPE: "classic"})
+    return "'quorum'" in difference_from_classic(link, queue.name, queue.arguments)
 
 
 def _creation_note(queue: str) -> str:
